@@ -51,6 +51,7 @@ def sample(
     max_tree_depth: int = 10,
     step_size: float | None = None,
     metric: str = "auto",
+    mode_starts: int | None = None,
     var_names: Names | None = None,
     log_likelihood: bool = False,
     sampler: str = "nuts",
@@ -82,6 +83,8 @@ def sample(
         max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
         step_size: A fixed step size, in place of an adapted one.
         metric: The mass matrix: "auto", "diagonal", "low_rank", "dense" or "unit".
+        mode_starts: How many dispersed points to climb from in search of other modes. The default
+            is 64. With 0, only the modes that the chains start in are weighed.
         var_names: The latents and deterministics to keep. The default is all of them.
         log_likelihood: Whether to keep each observation's log density, as LOO needs.
         sampler: "nuts", "hmc" for static HMC, "chees" for hundreds of short chains, "slice",
@@ -122,6 +125,7 @@ def sample(
         step_size=step_size,
         leapfrog_steps=leapfrog_steps,
         metric=metric,
+        mode_starts=mode_starts,
         threads=threads,
         progress=progress,
     )

@@ -42,6 +42,7 @@ class Target(NamedTuple):
         explain_nonfinite: `position -> text` that names the terms that are not finite there.
         recentring: Offers other coordinates, which `data.centring` then sets.
         offset: What `evaluate` leaves out of the log density, to keep the digits of float32.
+        disperse: `(rng, count) -> positions` from all over the prior, from which to look for modes.
     """
 
     size: int
@@ -50,6 +51,7 @@ class Target(NamedTuple):
     explain_nonfinite: Callable[[np.ndarray], str]
     recentring: Recentring | None = None
     offset: float = 0.0
+    disperse: Callable[[np.random.Generator, int], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float
         functools.partial(starts.explain_failure, density, gradient=gradient, is_single=is_single),
         Recentring(density) if density.centring.size else None,
         offset,
+        functools.partial(starts.disperse, density, {}),
     )
 
 
@@ -143,7 +146,7 @@ class Recentring:
     ) -> np.ndarray | None:
         """A clearly better centring for these draws, if there is one."""
         own = positions[:, self.entries], gradients[:, self.entries]
-        return coordinates.best_centring(*own, weights, *self._frames_at(positions, weights))
+        return self._density.best_centring(*own, weights, *self._frames_at(positions, weights))
 
     def convert(
         self, positions: np.ndarray, weights: np.ndarray, new: np.ndarray

@@ -25,6 +25,7 @@ from probgraph.distributions.base.distribution import (
 )
 from probgraph.distributions.base.parameters import Requirement
 from probgraph.distributions.combinators.base import Combinator
+from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import (
     Bounds,
     Constraint,
@@ -36,6 +37,8 @@ from probgraph.distributions.constraints import (
 )
 from probgraph.distributions.discrete.categorical import Categorical
 from probgraph.distributions.numerics.tails import from_smaller
+
+MAX_MIDDLES = 12
 
 
 class _Mixture(Combinator):
@@ -258,6 +261,24 @@ class MixtureGeneral(_Mixture):
     def _typical_range(self) -> Pair | None:
         bulks = [bulk for x in self.component_distributions if (bulk := typical_range(x))]
         return ends(hull(bulks)) if bulks else None
+
+
+def component_middles(distribution: Distribution) -> list[Node]:
+    """The middle of the bulk of each component of a mixture. Other distributions have none."""
+    mixture = unwrap_independent(distribution)
+    if isinstance(mixture, MixtureGeneral):
+        bulks = filter(None, map(typical_range, mixture.component_distributions))
+        return [(low + high) / 2 for low, high in bulks]
+    if not isinstance(mixture, MixtureSameFamily):
+        return []
+    components = mixture.component_distribution
+    if (bulk := typical_range(components)) is None:
+        return []
+    middles = pg.broadcast_to(
+        (bulk[0] + bulk[1]) / 2, components.batch_shape + components.event_shape
+    )
+    middles = pg.moveaxis(middles, -1 - mixture.event_dim, 0)
+    return [middles[k] for k in range(min(middles.shape[0], MAX_MIDDLES))]
 
 
 def Mixture(

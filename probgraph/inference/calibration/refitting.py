@@ -103,8 +103,8 @@ class McmcRefitter:
     """`pg.sample` for a `RefittableModel`. Only the first call compiles."""
 
     options = (
-        "chains", "disable_rules", "leapfrog_steps", "max_tree_depth", "metric", "sampler",
-        "step_size", "target_accept", "threads", "warmup",
+        "chains", "disable_rules", "leapfrog_steps", "max_tree_depth", "metric", "mode_starts",
+        "sampler", "step_size", "target_accept", "threads", "warmup",
     )  # fmt: skip
 
     def __init__(
@@ -130,6 +130,7 @@ class McmcRefitter:
                 Density(self._model.with_data(data)), at, self._gradient
             ),
             self._recentring,
+            disperse=lambda rng, count: starts.disperse(density, given, rng, count),
         )
         sampler = compile_sampler(
             target,

@@ -92,6 +92,16 @@ _NESTED: Renames = {
     "answers": "likelihood_cache",
 }
 
+_NO_SURVEY = {
+    "modes": [],
+    "candidates": [],
+    **dict.fromkeys(["strays", "trials", "wasted_draws", "searches", "gradient_count"], 0),
+    "origin": None,
+    "has_searched": False,
+    "spectral_gap": 1.0,
+    "is_complete": True,
+}
+
 _STATES = {
     "nuts": _HAMILTONIAN,
     "hmc": _HAMILTONIAN,
@@ -106,10 +116,24 @@ _STATES = {
 
 def migrate(contents: dict[str, Any], version: int) -> dict[str, Any]:
     """The `contents` of a file of this `version`, arrays included, in the present version."""
-    contents = _from_version_1(contents) if version == 1 else contents
-    if contents["settings"]["sampler"] == "nested" and contents["state"] is not None:
-        for snapshot in filter(None, (contents["state"]["latest"], contents["state"]["ending"])):
-            snapshot["progress"].setdefault("modes", [])  # the first files have no such key
+    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+        contents = step(contents)
+    return contents
+
+
+def _from_version_2(contents: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 looked for no other modes, and counted the chains that it moved."""
+    state, renames = contents["state"], _STATES[contents["settings"]["sampler"]]
+    contents["settings"]["mode_starts"] = None
+    if state is not None and renames in (_HAMILTONIAN, _VECTORIZED):
+        del state["warmup"]["relocated"]
+        state["warmup"].update(survey=dict(_NO_SURVEY), earlier_draws=0)
+    if state is not None and renames is _HAMILTONIAN and state["warmup"]["phase"] == "finish":
+        for chain in state["chains"]:  # the last window kept no gradients, which only refine a fit
+            chain["draws"]["whitened_gradients"] = np.zeros_like(chain["draws"]["positions"])
+    if state is not None and renames is _NESTED:
+        for snapshot in filter(None, (state["latest"], state["ending"])):
+            snapshot["progress"]["modes"] = []
     return contents
 
 
@@ -136,7 +160,6 @@ def _regroup_warmup(state: dict[str, Any], is_vectorized: bool) -> None:
         if not chains["pooled"].any():
             chains["metric"] = None
         return
-    warmup["relocated"] = np.isin(np.arange(len(state["chains"])), warmup["relocated"])
     windows, warmup["last_window"], warmup["energy_errors"] = warmup["last_window"], None, None
     if windows:
         keys = "positions", "gradients"

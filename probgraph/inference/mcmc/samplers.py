@@ -26,6 +26,7 @@ from probgraph.inference.mcmc.kernels.hmc import StaticTrajectory
 from probgraph.inference.mcmc.kernels.metric import Metric
 from probgraph.inference.mcmc.kernels.slice import SliceKernel
 from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
+from probgraph.inference.mcmc.modes.mixing import ModeMixing
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import DrawPlan, WarmupState
 from probgraph.inference.mcmc.threaded import ThreadedSampler
@@ -130,16 +131,35 @@ class HamiltonianSampler(_KernelSampler):
         def take_window(state: WarmupState, length: int, plan: DrawPlan) -> list[Any]:
             return self.take_window(run, state, length, plan, state.draws)[1]
 
-        backend = ThreadedChains(self.kernel, self.chains, take_window)
+        backend = ThreadedChains(self.kernel, self.chains, take_window, self._threads)
         if self.warmup is None:
-            state = WarmupState.at(backend.get_state(self.centring, None))
+            state = WarmupState(backend.get_state(self.centring, None))
         else:  # the chains have resumed from their snapshots, and only the coordinates are stored
             stored = self.warmup.chains
             centring = self.centring if stored.centring is None else stored.centring
             state = self.warmup._replace(chains=backend.get_state(centring, stored.transform))
-        self.warmup = warm_up(backend, state, self.settings, self._target.recentring)
+        self.warmup = warm_up(backend, state, self.settings, self._target)
         backend.set_state(self.warmup.chains)
         self.plan = sampling_plan(self.warmup, self.settings)
+        self._modes = ModeMixing(backend, self._target, self.warmup, self.settings)
+
+    def sample(self, run: Run, count: int) -> None:
+        if not self._modes.are_several:
+            return super().sample(run, count)
+        self._positions, self.buffers = self._allocate(count, self.size, self.plan)
+        warmup, buffers = self.warmup, self.buffers
+        for chain, buffer in zip(self.chains, buffers):
+            buffer.snapshot = buffer.snapshot or chain.snapshot()
+        run.set_state(lambda: {"warmup": warmup, "chains": [x.save() for x in buffers]})
+        for number, (positions, table) in self._modes.draws(self.draws(), count):
+            for buffer, position, stats in zip(buffers, positions, table):
+                buffer.positions[number], buffer.table[number] = position, stats
+                buffer.count, buffer.snapshot = (
+                    number + 1,
+                    buffer.snapshot._replace(count=number + 1),
+                )
+            run.report((number + 1) * len(buffers))
+        return None
 
     def untransform(self, positions: np.ndarray) -> np.ndarray:
         return untransform(self.kernel.transform, positions)[0]
@@ -150,13 +170,15 @@ class HamiltonianSampler(_KernelSampler):
         chains.stats["lp"] -= log_det
         if self._is_static:
             del chains.stats["tree_depth"]
+        gradients = sum(chain.gradient_count for chain in self.chains)
+        if self._modes.are_several:  # the chains took no part in those draws
+            gradients += int(chains.stats["n_steps"].sum())
         chains.info.update(
-            gradient_count=sum(chain.gradient_count for chain in self.chains),
-            relocated_chains=int(self.warmup.relocated.sum()),
+            gradient_count=gradients,
             target_accept=self.settings.target_accept,
             max_tree_depth=self.settings.max_tree_depth,
         )
-        return chains._replace(positions=positions)
+        return self._modes.describe(chains._replace(positions=positions))
 
     def _make_chain(self, seed: np.random.SeedSequence) -> HamiltonianChain:
         return HamiltonianChain(self.kernel, seed)

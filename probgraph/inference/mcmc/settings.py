@@ -27,6 +27,8 @@ class Settings:
         step_size: A number fixes the step, which is then neither adapted nor jittered.
         leapfrog_steps: The steps in a draw of static HMC. `None` takes a random number.
         metric: The form of the mass matrix. `"auto"` chooses it from the warm-up.
+        mode_starts: The points from which to look for other modes. `None` is 64, or fewer for a
+            very large model.
         threads: The most chains to run at once. `None` uses every available core.
         progress: Whether to show a progress bar.
     """
@@ -41,6 +43,7 @@ class Settings:
     step_size: float | None = None
     leapfrog_steps: int | None = None
     metric: str = "auto"
+    mode_starts: int | None = None
     threads: int | None = None
     progress: bool = True
 
@@ -49,7 +52,7 @@ class Settings:
         check_field(self, "metric", choice, METRICS)
         for name in ("draws", "chains", "threads"):
             check_field(self, name, integer)
-        for name in ("warmup", "seed"):
+        for name in ("warmup", "seed", "mode_starts"):
             check_field(self, name, integer, 0)
         check_field(self, "max_tree_depth", integer, 1, 30)
         check_field(self, "leapfrog_steps", integer, 1, 2**self.max_tree_depth - 1)
@@ -70,6 +73,7 @@ class Settings:
         unused = [] if self.sampler == "hmc" else ["leapfrog_steps"]
         unused += [] if self.uses_gradient else ["target_accept", "max_tree_depth", "step_size"]
         unused += ["step_size"] if self.sampler == "tempering" else []  # each rung has its own
+        unused += [] if self.sampler in ("nuts", "hmc", "chees") else ["mode_starts"]
         for name in unused:
             if getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{name} has no meaning for sampler={self.sampler!r}")

@@ -6,6 +6,7 @@ Their arrays have a leading chain axis, and are never written to.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -66,14 +67,65 @@ class AdaptedState(NamedTuple):
         return np.array([metric.scale for metric in self.metrics])
 
 
+class Mode(NamedTuple):
+    """A region in which the chains have warmed up. Its arrays are in the coordinates of `chains`.
+
+    Attributes:
+        chains: As that warm-up left them.
+        centre: With `shape`, the normal that is fitted to the region.
+        shape: A factor of that normal's covariance.
+        draws: (row, size): the last of that warm-up. They are dropped once all modes are fitted.
+        lp: Their log density.
+        warmup_draws: How many each chain took here.
+    """
+
+    chains: AdaptedState
+    centre: np.ndarray
+    shape: Metric
+    draws: DrawsAndGradients
+    lp: np.ndarray
+    warmup_draws: int
+
+
+class Survey(NamedTuple):
+    """How far the search for modes has come. Its points are in the model's own centring.
+
+    Attributes:
+        modes: Those that hold any mass, heaviest first. After warm-up, none if there is only one.
+        candidates: The points at which the chains have yet to warm up.
+        strays: How many of those, at the front, are where chains strayed to. All these are tried.
+        origin: The candidate in hand, or None in the warm-up from the chains' own starts.
+        trials: The candidates so far.
+        wasted_draws: What those that came to nothing have cost each chain.
+        searches: The rounds of climbs so far.
+        has_searched: Whether there has been one since the last mode was found.
+        evaluations: The gradients that were taken outside the chains.
+        gap: The rate at which a chain that jumps forgets its mode.
+        is_complete: False if candidates were left untried, since there were too many modes.
+    """
+
+    modes: tuple[Mode, ...] = ()
+    candidates: tuple[np.ndarray, ...] = ()
+    strays: int = 0
+    origin: np.ndarray | None = None
+    trials: int = 0
+    wasted_draws: int = 0
+    searches: int = 0
+    has_searched: bool = False
+    evaluations: int = 0
+    gap: float = 1.0
+    is_complete: bool = True
+
+
 class WarmupState(NamedTuple):
     """The warm-up between two windows, as a checkpoint holds it.
 
     Attributes:
         chains: Their positions and tuning.
-        relocated: A mask of the chains that were moved out of a region of negligible mass.
-        phase: "start", "approach", "learn", "finish" or "done".
-        draws: How many each chain has taken.
+        survey: The modes that are known, and the places that may have others.
+        phase: "start", "approach", "learn", "finish", "search" or "done".
+        earlier_draws: How many each chain has taken in other regions.
+        draws: How many each has taken in this one.
         window_length: The draws in the next window of the phase "learn".
         max_depth: The limit on that window's trees.
         recentrings: How often the centring has changed.
@@ -82,18 +134,15 @@ class WarmupState(NamedTuple):
     """
 
     chains: AdaptedState
-    relocated: np.ndarray
+    survey: Survey = Survey()
     phase: str = "start"
+    earlier_draws: int = 0
     draws: int = 0
     window_length: int = FIRST_WINDOW
     max_depth: int = FIRST_DEPTH + 1
     recentrings: int = 0
     recent: DrawsAndGradients | None = None
     recent_errors: np.ndarray | None = None
-
-    @classmethod
-    def at(cls, chains: AdaptedState) -> WarmupState:
-        return cls(chains, relocated=np.zeros(len(chains.positions), bool))
 
 
 class DrawPlan(NamedTuple):
@@ -104,7 +153,8 @@ class DrawPlan(NamedTuple):
     jitter: float = 0.0
     target_accept: float | None = None  # None keeps the step sizes fixed
     is_warmup: bool = False
-    keep_gradients: bool = False  # for a window to which a metric will be fitted
+    keep_gradients: bool = False  # and positions, for a window of warm-up
+    may_cut_short: bool = False  # the slowest of the vectorized chains
 
 
 class Window(NamedTuple):
@@ -114,11 +164,18 @@ class Window(NamedTuple):
         draws: (chain, draw, size), if the plan keeps gradients. A back end may thin them.
         stats: Each (chain, draw), for every draw.
         is_complete: A mask of the chains that took every draw. The others repeat their last.
+        stride: The factor by which `draws` are thinned.
     """
 
     draws: DrawsAndGradients
     stats: DrawStats
     is_complete: np.ndarray
+    stride: int = 1
+
+    @property
+    def kept_lp(self) -> np.ndarray:
+        """(chain, draw): the log density at `draws`."""
+        return self.stats.lp[:, :: self.stride]
 
 
 class Backend(Protocol):
@@ -144,6 +201,25 @@ class Backend(Protocol):
         self, chains: AdaptedState, positions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """The log density and its gradient at up to one position a chain, if all are finite."""
+
+    def evaluate_many(
+        self, chains: AdaptedState, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The log density, or -inf unless all is finite, and its gradient, at each row."""
+
+    def transition(
+        self,
+        tunings: Sequence[AdaptedState],
+        labels: np.ndarray,
+        start: tuple[np.ndarray, np.ndarray, np.ndarray],
+        plan: DrawPlan,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take one draw in each chain, with the tuning and coordinates that its label selects.
+
+        `start` has the positions, log densities and gradients. The result is the new positions and
+        their rows of `DrawStats`, which depend on nothing but the arguments and the run's seed.
+        """
 
     def probe(self, chains: AdaptedState, members: np.ndarray) -> np.ndarray:
         """The acceptance rate of a single leapfrog step for each chain in a mask. None moves."""

@@ -23,12 +23,49 @@ from probgraph.inference.mcmc.backends.vectorized import (
 )
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson
-from probgraph.inference.mcmc.state import AdaptedState, WarmupState
+from probgraph.inference.mcmc.state import AdaptedState, Mode, Survey, WarmupState
 
 _METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
 _YEO_JOHNSON = Nullable(Record(YeoJohnson, centre="centre", width="width", skew="skew"))
 _DRAWS = Record(
     dict, positions="positions", whitened_gradients="whitened_gradients", statistics="table"
+)
+_WINDOW = Record(DrawsAndGradients, positions="positions", gradients="gradients")
+_TUNED_CHAINS = Record(
+    AdaptedState,
+    positions="positions",
+    log_densities="lp",
+    gradients="gradients",
+    metrics=("metrics", Many(_METRIC)),
+    pooled="pooled",
+    step_sizes="step_sizes",
+    sign_changes="reversals",
+    trajectory_steps="max_steps",
+    centring="centring",
+    yeo_johnson=("transform", _YEO_JOHNSON),
+)
+_MODE = Record(
+    Mode,
+    chains=("chains", _TUNED_CHAINS),
+    centre="centre",
+    shape=("shape", _METRIC),
+    draws=("draws", _WINDOW),
+    log_densities="lp",
+    warmup_draws="warmup_draws",
+)
+_SURVEY = Record(
+    Survey,
+    modes=("modes", Many(_MODE)),
+    candidates=("candidates", Many(Schema())),
+    strays="strays",
+    origin="origin",
+    trials="trials",
+    wasted_draws="wasted_draws",
+    searches="searches",
+    has_searched="has_searched",
+    gradient_count="evaluations",
+    spectral_gap="gap",
+    is_complete="is_complete",
 )
 
 
@@ -41,17 +78,17 @@ def threaded_chains(warmup: Schema, state: Schema, draws: Schema) -> Record:
 
 def _warmup(chains: Record) -> Record:
     """The warm-up of NUTS, HMC and ChEES. Only `chains` depends on the back end."""
-    window = Nullable(Record(DrawsAndGradients, positions="positions", gradients="gradients"))
     return Record(
         WarmupState,
         chains=("chains", chains),
-        relocated="relocated",
+        survey=("survey", _SURVEY),
         phase="phase",
+        earlier_draws="earlier_draws",
         draws="draws",
         window_length="window_length",
         max_depth="max_depth",
         recentrings="recentrings",
-        last_window=("recent", window),
+        last_window=("recent", Nullable(_WINDOW)),
         energy_errors="recent_errors",
     )
 

@@ -14,11 +14,10 @@ import numpy as np
 from probgraph.core.runtime import xla
 from probgraph.inference.hardware import available_cores
 from probgraph.inference.mcmc.backends.buffer import DrawBuffer, SavedDraws
+from probgraph.inference.mcmc.backends.threads import MIN_THREADED_SECONDS
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.progress import REFRESH_SECONDS
 from probgraph.inference.run import Run, Sampler
-
-MIN_THREADED_SECONDS = 0.002  # less work than this costs more to hand over than it saves
 
 
 class ThreadedChain(Protocol):

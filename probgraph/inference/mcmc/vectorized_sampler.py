@@ -22,6 +22,7 @@ from probgraph.inference.mcmc.backends.vectorized import (
 )
 from probgraph.inference.mcmc.kernels.hamiltonian import sample_stats
 from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
+from probgraph.inference.mcmc.modes.mixing import ModeMixing
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState
 from probgraph.inference.run import Chains, Run, Sampler
@@ -61,7 +62,7 @@ class VectorizedSampler(Sampler):
                 target, settings, layout, self._fill_window, on_compile
             )
         origin = np.zeros((self.chain_count, self.size))
-        self._warmup = WarmupState.at(AdaptedState.at(origin, np.ones(target.data.centring.shape)))
+        self._warmup = WarmupState(AdaptedState.at(origin, np.ones(target.data.centring.shape)))
         self._buffer = VectorizedBuffer(self.chain_count, 0, self.size)
 
     def schema(self) -> Schema:
@@ -93,10 +94,11 @@ class VectorizedSampler(Sampler):
             if attempt == 0:
                 first = points.copy()  # later attempts stray further from what the user meant
             state = AdaptedState.at(np.repeat(points, group_size, axis=0), self.centring)
-            lp, gradients = self._backend.evaluate_all(state, state.positions)
+            lp, gradients = self._backend.evaluate_many(state, state.positions)
+            self._backend.gradient_count += self.chain_count
             lacking = np.flatnonzero(~np.isfinite(lp).reshape(count, -1).all(axis=1))
             if not len(lacking):
-                self._warmup = WarmupState.at(state._replace(lp=lp, gradients=gradients))
+                self._warmup = WarmupState(state._replace(lp=lp, gradients=gradients))
                 return
         needs = f"log density and gradient{' in float32' * (self._backend.dtype == np.float32)}"
         reason = self._target.explain_nonfinite(first[lacking[0]])
@@ -108,8 +110,9 @@ class VectorizedSampler(Sampler):
             self._allocate(0, **state["draws"])
 
     def warm_up(self, run: Run) -> None:
-        self._run, recentring = run, self._target.recentring
-        self._warmup = warm_up(self._backend, self._warmup, self._settings, recentring)
+        self._run = run
+        self._warmup = warm_up(self._backend, self._warmup, self._settings, self._target)
+        self._modes = ModeMixing(self._backend, self._target, self._warmup, self._settings)
         self._warmup_gradients = self._backend.gradient_count
 
     def sample(self, run: Run, count: int) -> None:
@@ -120,6 +123,12 @@ class VectorizedSampler(Sampler):
         run.set_state(
             lambda: {"warmup": warmup, "gradient_count": gradients, "draws": _filled(buffer)}
         )
+        if self._modes.are_several:
+            for number, (positions, table) in self._modes.draws(self.draws(), count):
+                buffer.positions[:, number], buffer.table[:, number] = positions, table
+                buffer.counts = buffer.counts + 1
+                run.report(int(buffer.counts.sum()))
+            return
         last = buffer.positions[np.arange(self.chain_count), buffer.counts - 1]
         positions = np.where(buffer.counts[:, None] > 0, last, warmup.chains.positions)
         chains = warmup.chains._replace(positions=positions)
@@ -156,7 +165,6 @@ class VectorizedSampler(Sampler):
             "superchains": layout.superchains,
             "superchain_size": layout.superchains and settings.chains // layout.superchains,
             "warmup_draws": self._warmup.draws,
-            "relocated_chains": int(self._warmup.relocated.sum()),
             "target_accept": settings.target_accept,
             "max_tree_depth": settings.max_tree_depth,
             "trajectory_length": longest if settings.sampler == "chees" else None,
@@ -164,7 +172,7 @@ class VectorizedSampler(Sampler):
             "metric_rank": metric.rank,
             "gradient_count": self._warmup_gradients + int(stats["n_steps"].sum()),
         }
-        return Chains(positions, self.centring, stats, info)
+        return self._modes.describe(Chains(positions, self.centring, stats, info))
 
     @functools.cached_property
     def _evaluate_exactly(self) -> xla.Executable:

@@ -221,6 +221,7 @@ def problems(idata: Any) -> list[str]:
     if not posterior:
         return found
     found.extend(_tempering_problems(idata["posterior"]))
+    found.extend(_mode_problems(idata["posterior"].attrs))
     if undefined := [name for name, each in posterior.items() if _has_nan(each.to_numpy())]:
         found.append(f"Some draws of {_join_words(undefined)} are NaN.")
     if stuck := stuck_chains(idata):
@@ -295,6 +296,22 @@ def _tempering_problems(posterior: Any) -> Iterator[str]:
         )
     if "no_evidence" in attrs:
         yield f"There is no estimate of the evidence. {attrs['no_evidence']}"
+
+
+def _mode_problems(attrs: Mapping[str, Any]) -> Iterator[str]:
+    if not np.isnan(attrs.get("mode_masses", 1.0)).any():
+        return
+    count = attrs["mode_count"]
+    cause = (
+        f"more modes than the {count} that the chains jump between"
+        if attrs["has_more_modes"]
+        else f"{count} modes, and the jumps between them do not mix"
+    )
+    yield (
+        f"The posterior has {cause}, so their weights are unknown: the share of draws in a mode is "
+        'not its mass. Use sampler="tempering". If the modes are copies of each other, as when the '
+        "labels of a mixture switch, rule out all but one, such as by an ordered support."
+    )
 
 
 def _mixing_problems(

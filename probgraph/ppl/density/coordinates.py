@@ -26,6 +26,7 @@ from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions import LogNormal, bijectors, constraints
 from probgraph.distributions.base.distribution import typical_range
 from probgraph.distributions.bijectors import Bijector, biject_to
+from probgraph.distributions.combinators.mixture import component_middles
 from probgraph.distributions.constraints import Constraint, Interval, overlap
 from probgraph.distributions.continuous.location_scale import LocationScale
 from probgraph.ppl import checks
@@ -47,6 +48,7 @@ class Coordinates(NamedTuple):
         log_det: The sum of log |det d value / d free|, given `free`.
         inverse: The coordinates, given `value`.
         typical: The coordinates of the two ends of the prior's bulk, if it has one.
+        landmarks: Those of the middle of each component, if the prior is a mixture.
         frame: The location and the scale of the coordinates, if their prior has them.
     """
 
@@ -57,6 +59,7 @@ class Coordinates(NamedTuple):
     log_det: Node
     inverse: Node
     typical: list[Node]
+    landmarks: list[Node]
     frame: list[Node]
 
 
@@ -67,7 +70,8 @@ def coordinates_of(latent: Latent, model: ModelBase) -> Coordinates:
         free = placeholder(Type(bijector.inverse_shape(latent.shape), FLOAT), latent.name)
         forward, log_det = bijector.forward_and_log_det(free)
         ends = typical_range(latent.distribution) or ()
-        typical = [bijector.inverse(pg.broadcast_to(end, latent.shape)) for end in ends]
+        points = [*ends, *component_middles(latent.distribution)]
+        typical = [bijector.inverse(pg.broadcast_to(x, latent.shape)) for x in points]
         graphs = [latent.node, forward, pg.sum(log_det), bijector.inverse(latent.node), *typical]
         value, forward, log_det, inverse, *typical = bind(model, graphs, keep=[free])
         if not all(x.type.is_inexact for x in free_variables([forward])):
@@ -77,7 +81,9 @@ def coordinates_of(latent: Latent, model: ModelBase) -> Coordinates:
         if forward.shape != latent.shape:
             raise ShapeError(f"Its bounds have shape {forward.shape}, but it has {latent.shape}.")
     frame = bind(model, _location_and_scale(latent)) if latent.restriction is None else []
-    return Coordinates(latent, value, free, forward, log_det, inverse, optimise(typical), frame)
+    typical = optimise(typical)
+    typical, landmarks = typical[: len(ends)], typical[len(ends) :]
+    return Coordinates(latent, value, free, forward, log_det, inverse, typical, landmarks, frame)
 
 
 def flatten(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:

@@ -72,7 +72,9 @@ class Density:
         self.circles: dict[Latent, Circle] = {}
         self._chart = chart
         self.terms, self.summed, self.blocks = self.build_parts()
-        uses = [x for block in self.blocks for x in (block.forward, *block.typical)]
+        uses = [
+            x for block in self.blocks for x in (block.forward, *block.typical, *block.landmarks)
+        ]
         self.parents = set(free_variables(uses))
 
         self.position, self._slices = flatten([block.free for block in self.blocks], "position")

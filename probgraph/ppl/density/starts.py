@@ -46,6 +46,35 @@ def propose(density: Density, given: Values, rng: np.random.Generator, attempt: 
     return np.concatenate(parts)
 
 
+def disperse(density: Density, given: Values, rng: np.random.Generator, count: int) -> np.ndarray:
+    """(count, size): positions from all over the prior, from which to look for modes.
+
+    Each latent is scattered about the middle of its prior, given the middles of earlier ones. Half
+    of the rows reach as far as the prior does. The others reach less far, down to 1, since most of
+    a vague prior is no use. A mixture's components are too narrow to be hit by chance, so some
+    rows are at their middles.
+    """
+    values, parts = dict(given), []
+    shares = np.minimum(rng.uniform(0, 2, count), 1)
+    for block in density.blocks:
+        if (circle := density.circles.get(block.latent)) is not None:
+            angles = rng.uniform(circle.low, circle.high, (count, *block.value.shape))
+            rows = np.array([evaluate([block.inverse], {block.value: x})[0] for x in angles])
+            middle = rows[0]
+        else:
+            middle, spread, _ = np.broadcast_arrays(
+                *_bulk(block, values), np.empty(block.free.shape)
+            )
+            reach = spread / np.maximum(spread, 1) ** (1 - shares.reshape(-1, *[1] * middle.ndim))
+            rows = middle + reach * rng.normal(size=reach.shape)
+            for i, landmark in zip(rng.permutation(count), evaluate(block.landmarks, values)):
+                rows[i] = landmark
+        if block.value in density.parents:
+            (values[block.value],) = evaluate([block.forward], values | {block.free: middle})
+        parts.append(rows.reshape(count, -1))
+    return np.concatenate(parts, axis=1)
+
+
 def _given_coordinates(block: Coordinates, values: Values, is_circular: bool) -> np.ndarray:
     (free,) = evaluate([block.inverse], values)
     (back,) = evaluate([block.forward], {**values, block.free: free})
@@ -59,19 +88,24 @@ def _given_coordinates(block: Coordinates, values: Values, is_circular: bool) ->
     return free
 
 
-def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.ndarray, np.ndarray]:
-    """The middle and half-width of the coordinates to try.
-
-    A vague prior says little of where the posterior is, and its bulk may well overflow the
-    likelihood, so the first attempts reach no further than 1.
-    """
+def _bulk(block: Coordinates, values: Values) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half-width of the prior's bulk, in free coordinates."""
     low, high = evaluate(block.typical, values) or np.full(2, np.nan)
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     with np.errstate(invalid="ignore"):
         # A restriction may cut off either end of the prior's bulk, or both.
         low = np.where(has_low, low, np.where(has_high, high - 2, -1))
         high = np.where(has_high, high, low + 2)
-    middle, spread = (low + high) / 2, np.abs(high - low) / 2
+    return (low + high) / 2, np.abs(high - low) / 2
+
+
+def _search_box(block: Coordinates, values: Values, attempt: int) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and half-width of the coordinates to try.
+
+    A vague prior says little of where the posterior is, and its bulk may well overflow the
+    likelihood, so the first attempts reach no further than 1.
+    """
+    middle, spread = _bulk(block, values)
     if attempt < PLAIN_ATTEMPTS:
         return middle, np.minimum(spread, 1)
     cycle, way = divmod(attempt - PLAIN_ATTEMPTS, 3)

@@ -228,7 +228,7 @@ def _flat_map(
     value, ratio = substitute([value, ratio], pieces)
     no_inverse = pg.full(free.shape, math.nan)
     return CubeMap(
-        Coordinates(latent, leaf, free, value, ratio, no_inverse, [], []),
+        Coordinates(latent, leaf, free, value, ratio, no_inverse, [], [], []),
         [is_periodic for x, is_periodic in used.items() for _ in range(x.size)],
         None if ratios is None else substitute([ratios], pieces)[0],
     )

@@ -31,6 +31,14 @@ def groups(y=Y, prior=2.0):
     return m
 
 
+def signs(y=Y, prior=2.0):
+    """It has two modes, of masses 0.38 and 0.62."""
+    m = pg.Model()
+    root = m.latent("root", dist.Normal(0.5, prior))
+    m.observe("y", dist.Normal(root**2 - 3, 0.5), y)
+    return m
+
+
 def pair(y=Y, prior=2.0):
     m = pg.Model()
     means = m.latent("means", dist.Normal(0, prior), shape=2)

@@ -102,3 +102,23 @@ def test_files_of_version_2_keep_their_draws_and_go_on(name, tmp_path):
     first, second = (pg.summary(x, [LATENTS.get(name, "effects")]) for x in (resumed, fresh))
     error = np.hypot(first["mcse_mean"], second["mcse_mean"])
     assert (abs(first["mean"] - second["mean"]) < 4.5 * error).all()
+
+
+@pytest.mark.slow(optimised=False)
+@pytest.mark.parametrize("method", ["threads", "vectorized"])
+def test_files_of_version_3_keep_their_modes_and_go_on(method, tmp_path):
+    """The early file is from the warm-up in the second mode."""
+    folder = shutil.copytree(cases.STORED / "v3", tmp_path / "v3")
+    expected = json.loads((folder / "expected.json").read_text())[method]
+
+    def run(stage, draws):
+        options = {"chains": 2, "chain_method": method, "draws": draws}
+        return cases.run(
+            "nuts", cases.signs(), checkpoint=folder / f"{method}-{stage}.npz", **options
+        )
+
+    found = last_values(run("finished", 10))
+    for key, values in expected.items():
+        np.testing.assert_allclose(found[key], values, 1e-9, err_msg=key)
+    positive = run("early", 150)["posterior"]["root"].values > 0
+    assert abs(positive.mean() - 0.622) < 4 * np.sqrt(0.25 / positive.size)

@@ -11,16 +11,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probgraph.inference.mcmc.adaptation import fisher, mass
+from probgraph.inference.mcmc.adaptation import fisher
 from probgraph.inference.mcmc.kernels.chees import UNIT_TIME
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson
 from probgraph.inference.mcmc.state import AdaptedState
 
 MAX_VALUE = 1e120  # sums of squares must stay finite
+MAX_STEP_SIZE = 1e3
 NEAR_METRIC, NEW_METRIC = 1.5, 3.0  # as distances from the old one
 LARGE_ERROR, USUAL_SHARE = 5.0, 0.0025  # an energy error, and the share of draws that may have one
 MIN_SAFETY_FACTOR = 0.55
+
+
+def margin(size: int) -> float:
+    """A gap in log density or log mass beyond chance, and beyond an error of 1/2 in log scales."""
+    return 12 + size / 2
 
 
 def have_moved(positions: np.ndarray) -> np.ndarray:
@@ -40,19 +46,18 @@ def are_behind(lp: np.ndarray, draws: DrawsAndGradients, rank: int = 0) -> np.nd
     """Whether each chain seems far behind the best, or the one that `rank` others are ahead of.
 
     Density alone would favour the neck of a funnel, so this guesses the mass as well, from the best
-    diagonal Gaussian. The guess can be wrong by any amount. It gives a chain a metric of its own,
-    but only `mass.are_negligible` may move one.
+    diagonal Gaussian. The guess can be far off, so it only gives a chain a metric of its own.
     """
-    margin = mass.margin(draws.positions.shape[2])
+    gap = margin(draws.positions.shape[2])
     density = lp[:, lp.shape[1] // 2 :].mean(axis=1)
-    if np.ptp(density) <= margin:
+    if np.ptp(density) <= gap:
         return np.zeros(len(lp), bool)
     with np.errstate(all="ignore"):
         sd, gradient_sd = draws.positions.std(axis=1), draws.gradients.std(axis=1)
         scales = np.fmin(np.sqrt(sd / gradient_sd), fisher.MAX_SCALE_RATIO * sd)
         log_mass = density + np.log(scales).sum(axis=1)  # -inf for a chain that never moved
     best = np.argsort(-log_mass, kind="stable")[rank]
-    return (density < density[best] - margin) & (log_mass < log_mass[best] - margin)
+    return (density < density[best] - gap) & (log_mass < log_mass[best] - gap)
 
 
 def agree(lp: np.ndarray) -> bool:
@@ -85,11 +90,16 @@ def count_draws(windows: Sequence[DrawsAndGradients]) -> int:
     return sum(math.prod(draws.positions.shape[:2]) for draws in windows)
 
 
+def stride_for(windows: Sequence[DrawsAndGradients], max_draws: float) -> int:
+    """The thinning that leaves about `max_draws` in all."""
+    return max(math.ceil(count_draws(windows) / max_draws), 1)
+
+
 def pool(
     windows: Sequence[DrawsAndGradients], max_draws: float = math.inf, centred: bool = False
 ) -> DrawsAndGradients:
     """The draws of all chains as rows, each chain thinned to leave about `max_draws` in all."""
-    stride = max(math.ceil(count_draws(windows) / max_draws), 1)
+    stride = stride_for(windows, max_draws)
 
     def rows(x: np.ndarray) -> np.ndarray:
         return (_centre(x, stride) if centred else x[:, ::stride]).reshape(-1, x.shape[2])
@@ -100,6 +110,13 @@ def pool(
 def natural_step_size(size: int) -> float:
     """About the right step size for a unit normal."""
     return size**-0.25
+
+
+def reset_step_sizes(chains: AdaptedState) -> AdaptedState:
+    """Give every chain the step size, and ChEES the length, that suit a unit normal."""
+    count, size = chains.positions.shape
+    step_size = natural_step_size(size)
+    return chains._replace(step_sizes=np.full(count, step_size), max_steps=UNIT_TIME / step_size)
 
 
 def replace_metrics(chains: AdaptedState, new: dict[int, Metric]) -> AdaptedState:
@@ -136,6 +153,20 @@ def fit_own_diagonals(
     return replace_metrics(chains._replace(pooled=chains.pooled & ~members), new)
 
 
+def absorb_long_steps(chains: AdaptedState) -> AdaptedState:
+    """Move any huge step size into the chain's metric, whose scales it shows to be far too small.
+
+    Otherwise it could grow from window to window, in a chain that moves too little to be fitted.
+    """
+    is_long = chains.step_sizes > MAX_STEP_SIZE
+    if not is_long.any():
+        return chains
+    factors = chains.step_sizes / natural_step_size(chains.positions.shape[1])
+    scales = np.minimum(chains.scales * factors[:, None], MAX_VALUE)
+    new = {i: Metric.diagonal(scales[i]) for i in np.flatnonzero(is_long).tolist()}
+    return replace_metrics(chains._replace(pooled=chains.pooled & ~is_long), new)
+
+
 def rescale_metrics(chains: AdaptedState, factors: np.ndarray) -> AdaptedState:
     """Multiply the scales of every metric by one factor for each coordinate."""
     scaled = {id(old): old._replace(scale=old.scale * factors) for old in chains.metrics}
@@ -165,7 +196,7 @@ def safety_factor(energy_errors: np.ndarray) -> float:
     return max((USUAL_SHARE / share) ** (1 / 6), MIN_SAFETY_FACTOR)
 
 
-def relocate(chains: AdaptedState, members: np.ndarray, donors: np.ndarray) -> AdaptedState:
+def copy_chains(chains: AdaptedState, members: np.ndarray, donors: np.ndarray) -> AdaptedState:
     """Give each member the position and tuning of a chain in the mask `donors`."""
     source, candidates = np.arange(len(members)), np.flatnonzero(donors)
     source[members] = candidates[source[members] % len(candidates)]

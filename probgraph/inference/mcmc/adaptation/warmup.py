@@ -4,6 +4,7 @@
 2. Learn. The chains pool their draws and share a metric, until a new fit no longer beats it.
    They may also change coordinates, for a model that offers a choice of centring.
 3. Finish. Skew is removed, the metric is frozen and the chains agree on a step size.
+4. Search. If there may be another mode, `modes/survey.py` has the chains begin anew there.
 
 Within a window, the kernel adapts each chain's step size. Between windows, `rules` do the rest.
 """
@@ -15,10 +16,10 @@ import math
 
 import numpy as np
 
-from probgraph.inference.mcmc.adaptation import fisher, mass, rules
-from probgraph.inference.mcmc.kernels.chees import UNIT_TIME
+from probgraph.inference.mcmc.adaptation import fisher, rules
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import fit_yeo_johnson, may_transform
+from probgraph.inference.mcmc.modes.survey import PATIENCE, Surveyor
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import (
     FIRST_DEPTH,
@@ -29,15 +30,15 @@ from probgraph.inference.mcmc.state import (
     Window,
     limit_blas,
 )
-from probgraph.inference.target import Recentring
+from probgraph.inference.target import Recentring, Target
 
 APPROACH_WINDOWS = (6, 8, 10)
 WINDOW_GROWTH = 1.5
 LAST_DRAWS = 200  # for the step size, over all chains
 MAX_DRAWS = 1000  # for each chain, unless the user says otherwise
 MIN_DRAWS = 20  # with fewer, the metric is left alone
+MIN_SEARCH_BUDGET = 40  # with fewer draws for the metric, a mode cannot be fitted
 UNTUNED_DRAWS = 5  # the first of a window may be spent on finding the step for a new metric
-PATIENCE = 75  # draws before learning may end, or a chain that is left behind may be moved
 MIN_SETTLED_DRAWS, MAX_SETTLED_SPEEDUP = 300, 1.25  # of the fit that ends the learning
 FIRST_CENTRING, MAX_RECENTRINGS = 0.5, 4
 JITTER = 0.1
@@ -47,13 +48,13 @@ MAX_POOLED_DRAWS = 4096  # beyond so many in a window, some vectorized chains st
 
 
 def warm_up(
-    backend: Backend, state: WarmupState, settings: Settings, recentring: Recentring | None
+    backend: Backend, state: WarmupState, settings: Settings, target: Target
 ) -> WarmupState:
     """Go on from `state` to the end of warm-up. Call it in double precision.
 
     The chains of a state in the phase "start" must have their `lp` and `gradients`.
     """
-    warmup = _Warmup(backend, settings, recentring, size=state.chains.positions.shape[1])
+    warmup = _Warmup(backend, settings, target)
     while state.phase != "done":
         state = warmup.phases[state.phase](state)
     return state
@@ -62,7 +63,9 @@ def warm_up(
 def sampling_plan(state: WarmupState, settings: Settings) -> DrawPlan:
     """How to take the draws that follow warm-up. A step size that was given is not jittered."""
     jitter = JITTER if settings.step_size is None else 0.0
-    return DrawPlan(settings.max_tree_depth, first_draw=state.draws, jitter=jitter)
+    return DrawPlan(
+        settings.max_tree_depth, first_draw=state.earlier_draws + state.draws, jitter=jitter
+    )
 
 
 def split_warmup(settings: Settings) -> tuple[int, int]:
@@ -77,12 +80,11 @@ def split_warmup(settings: Settings) -> tuple[int, int]:
 class _Warmup:
     """The phases of one run's warm-up. Each takes a `WarmupState` and returns a later one."""
 
-    def __init__(
-        self, backend: Backend, settings: Settings, recentring: Recentring | None, size: int
-    ) -> None:
-        self._backend, self._settings, self._size = backend, settings, size
+    def __init__(self, backend: Backend, settings: Settings, target: Target) -> None:
+        self._backend, self._settings, self._size = backend, settings, target.size
+        self._surveyor = Surveyor(backend, settings, target)
         self._fits_metric = settings.metric != "unit"
-        self._recentring = recentring if self._fits_metric else None
+        self._recentring = target.recentring if self._fits_metric else None
         self._budget, self._last_length = split_warmup(settings)
         self._everyone = np.ones(settings.chains, bool)
         # Among hundreds of chains, a few fail any check by chance.
@@ -92,13 +94,12 @@ class _Warmup:
             "approach": self._approach,
             "learn": self._learn,
             "finish": self._finish,
+            "search": self._search,
         }
 
     def _start(self, state: WarmupState) -> WarmupState:
-        step_size = rules.natural_step_size(self._size)
-        chains = state.chains._replace(
-            step_sizes=np.full(self._settings.chains, step_size), max_steps=UNIT_TIME / step_size
-        )
+        state = self._surveyor.escape(state) if self._budget else state
+        chains = rules.reset_step_sizes(state.chains)
         if not self._budget:
             if self._settings.step_size is None:
                 chains = self._guess_step_sizes(chains)
@@ -115,6 +116,8 @@ class _Warmup:
         for end in itertools.accumulate(APPROACH_WINDOWS):
             if self._fits_metric and state.draws < end <= self._budget:
                 state, window = self._take_window(state, end - state.draws, FIRST_DEPTH)
+                if state.phase == "search":
+                    return state
                 chains = rules.fit_own_diagonals(state.chains, window.draws, self._everyone)
                 state = state._replace(chains=chains)
         return state._replace(phase="learn")
@@ -124,15 +127,19 @@ class _Warmup:
         while not is_settled and (left := self._budget - state.draws) > 0:
             length = left if left < 2 * state.window_length else state.window_length
             state, window = self._take_window(state, length, state.max_depth)
-            state = state._replace(max_depth=state.max_depth + 1)
-            with limit_blas(self._backend, self._size):
-                state, is_settled = self._learn_from(state, window)
+            if state.phase == "learn":
+                state = state._replace(max_depth=state.max_depth + 1)
+                with limit_blas(self._backend, self._size):
+                    state, is_settled = self._learn_from(state, window)
+            if state.phase == "search":
+                return state
         with limit_blas(self._backend, self._size):
             return self._remove_skew(state)._replace(phase="finish")
 
     def _finish(self, state: WarmupState) -> WarmupState:
         chains, settings, length = state.chains, self._settings, self._last_length
         plan = sampling_plan(state, settings)._replace(is_warmup=True)
+        plan = plan._replace(keep_gradients=self._budget >= MIN_SEARCH_BUDGET)
         if settings.step_size is None:
             plan = plan._replace(target_accept=settings.target_accept)
         else:
@@ -144,6 +151,8 @@ class _Warmup:
         factor = 1.0
         if length:
             state, window = self._advance(state, length, plan)
+            if state.phase == "search":
+                return state
             if length >= MIN_DRAWS and settings.target_accept >= SAFE_ACCEPT:
                 errors = _energy_errors(window, self._everyone)
                 if state.recent_errors is not None:
@@ -155,10 +164,20 @@ class _Warmup:
             chains = chains._replace(
                 step_sizes=chains.step_sizes * factor, max_steps=chains.max_steps / factor
             )
-        return _forget_recent(state)._replace(chains=chains, phase="done")
+        state = _forget_recent(state)._replace(chains=chains, phase="done")
+        with limit_blas(self._backend, self._size):
+            return self._surveyor.keep(state, window) if plan.keep_gradients else state
+
+    def _search(self, state: WarmupState) -> WarmupState:
+        with limit_blas(self._backend, self._size):
+            return self._surveyor.next_candidate(state, sampling_plan(state, self._settings))
 
     def _learn_from(self, state: WarmupState, window: Window) -> tuple[WarmupState, bool]:
         """Tune the chains after a window, and say whether the learning can end."""
+        if self._budget >= MIN_SEARCH_BUDGET:
+            earlier_chains, state = state.chains, self._surveyor.gather(state, window)
+            if state.chains is not earlier_chains:  # some of the window's chains have been replaced
+                return _forget_recent(state), False
         lp, stragglers = window.stats.lp, self._stragglers
         behind = rules.are_behind(lp, window.draws)
         in_pool = ~behind
@@ -178,9 +197,8 @@ class _Warmup:
         useful = in_pool & ~climbing if is_steady else in_pool
         latest = self._draws_of(window, useful)
         chains, speedup = self._refit(state.chains, in_pool, [*earlier, latest])
-        state = self._handle_outsiders(
-            state._replace(chains=chains), window, in_pool, useful, behind
-        )
+        state = state._replace(chains=self._refit_outsiders(chains, window, ~in_pool))
+        state = self._surveyor.judge(state, window)
         if not is_steady:
             depth = min(state.max_depth, FIRST_DEPTH + 2)
             return _forget_recent(state)._replace(max_depth=depth), False
@@ -199,40 +217,16 @@ class _Warmup:
         state = state._replace(window_length=length, recent=latest, recent_errors=errors)
         return state, bool(is_settled)
 
-    def _handle_outsiders(
-        self,
-        state: WarmupState,
-        window: Window,
-        in_pool: np.ndarray,
-        useful: np.ndarray,
-        behind: np.ndarray,
-    ) -> WarmupState:
-        """Move the chains whose region is shown to hold no mass, and refit others outside the pool.
-
-        A chain that is in any doubt stays where it is, so that R-hat sees it. The masks are of the
-        chains in the pool, of those whose draws it used, and of those far behind the best.
-        """
-        chains, lp = state.chains, window.stats.lp
-
-        def evaluate(position: np.ndarray) -> tuple[float, np.ndarray]:
-            found = self._backend.evaluate(chains, position[None])
-            return (-math.inf, position) if found is None else (float(found[0][0]), found[1][0])
-
-        moving = behind & ~rules.are_climbing(lp, self._size)
-        moving &= state.draws >= min(PATIENCE, 0.6 * self._budget)
-        if moving.any():
-            moving &= mass.are_negligible(lp, *window.draws, evaluate)
-
-        alone = ~in_pool & ~moving & self._fits_metric
+    def _refit_outsiders(
+        self, chains: AdaptedState, window: Window, outsiders: np.ndarray
+    ) -> AdaptedState:
+        """Give each chain that is outside the pool a metric of its own."""
+        alone = outsiders & self._fits_metric
         if self._backend.is_vectorized:  # its kernels hold the directions of one metric only
-            chains = rules.fit_own_diagonals(chains, window.draws, alone)
-        else:
-            for member in np.eye(len(lp), dtype=bool)[alone]:
-                chains, _ = self._refit(chains, member, [window.draws.take(member)])
-        donors = useful & ~behind if (useful & ~behind).any() else ~behind
-        return state._replace(
-            chains=rules.relocate(chains, moving, donors), relocated=state.relocated | moving
-        )
+            return rules.fit_own_diagonals(chains, window.draws, alone)
+        for member in np.eye(len(alone), dtype=bool)[alone]:
+            chains, _ = self._refit(chains, member, [window.draws.take(member)])
+        return chains
 
     def _refit(
         self, chains: AdaptedState, members: np.ndarray, windows: list[DrawsAndGradients]
@@ -318,20 +312,26 @@ class _Warmup:
         """Take draws to fit a metric to, with trees no deeper than `depth`."""
         plan = DrawPlan(
             max_depth=min(depth, self._settings.max_tree_depth),
-            first_draw=state.draws,
+            first_draw=state.earlier_draws + state.draws,
             jitter=JITTER,
             target_accept=self._settings.target_accept,
             is_warmup=True,
             keep_gradients=True,
+            may_cut_short=True,
         )
-        return self._advance(state, length, plan)
+        state, window = self._advance(state, length, plan)
+        if self._fits_metric:
+            state = state._replace(chains=rules.absorb_long_steps(state.chains))
+        return state, window
 
     def _advance(
         self, state: WarmupState, length: int, plan: DrawPlan
     ) -> tuple[WarmupState, Window]:
         chains, window = self._backend.advance(state, length, plan)
         rules.require_proper(chains.positions, self._backend.dtype)
-        return state._replace(chains=chains, draws=state.draws + length), window
+        with limit_blas(self._backend, self._size):
+            state = state._replace(chains=chains, draws=state.draws + length)
+            return self._surveyor.confine(state, window)
 
 
 def _forget_recent(state: WarmupState) -> WarmupState:

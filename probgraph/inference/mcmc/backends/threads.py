@@ -10,12 +10,13 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from probgraph.core.runtime.xla import aligned_zeros
+from probgraph.core.runtime.xla import aligned_zeros, double_precision
 from probgraph.inference.mcmc.backends.buffer import DrawBuffer
 from probgraph.inference.mcmc.kernels import metric as metrics
 from probgraph.inference.mcmc.kernels.chunk import (
@@ -30,6 +31,10 @@ from probgraph.inference.mcmc.kernels.slice import UNIFORMS_PER_MOVE, SliceKerne
 from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson
 from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState, Window, limit_blas
 from probgraph.inference.progress import CHUNK_SECONDS
+
+MIN_THREADED_SECONDS = 0.002  # less work than this costs more to hand over than it saves
+MAX_KERNEL_COPIES = 64
+TICKS_PER_CALL = 64  # in a single draw
 
 
 class ChainSnapshot(NamedTuple):
@@ -245,8 +250,11 @@ class ThreadedChains:
         kernel: HamiltonianKernel,
         chains: Sequence[HamiltonianChain],
         draw: Callable[[WarmupState, int, DrawPlan], Sequence[HamiltonianBuffer]],
+        threads: int,
     ) -> None:
         self._kernel, self._chains, self._draw = kernel, chains, draw
+        self._threads, self._seconds_per_row = threads, 0.0
+        self._copies: dict[tuple[int, ...], HamiltonianKernel] = {}
         self.data_size = sum(x.size for x in jax.tree.leaves(kernel.data))
 
     def get_state(self, centring: np.ndarray, transform: YeoJohnson | None) -> AdaptedState:
@@ -306,9 +314,68 @@ class ThreadedChains:
                 return None
         return lp, gradients
 
+    def evaluate_many(
+        self, chains: AdaptedState, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        is_slow = self._seconds_per_row * len(positions) > MIN_THREADED_SECONDS
+        parts = np.array_split(positions, self._threads) if is_slow else [positions]
+        found = self._map(self._kernel_for(chains).evaluate, parts, len(positions))
+        lp, gradients = map(np.concatenate, zip(*found))
+        return lp, gradients
+
+    def transition(
+        self,
+        tunings: Sequence[AdaptedState],
+        labels: np.ndarray,
+        start: tuple[np.ndarray, np.ndarray, np.ndarray],
+        plan: DrawPlan,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        kernels, rngs = [*map(self._kernel_for, tunings)], rng.spawn(len(labels))
+
+        def draw(i: int) -> np.ndarray:
+            tuning, (positions, lp, gradients) = tunings[labels[i]], start
+            step_size = tuning.step_sizes[i]
+            controls = Controls(1, TICKS_PER_CALL, plan.max_depth, step_size, plan.jitter, 0, 0)
+            point = positions[i], lp[i], gradients[i]
+            return kernels[labels[i]].draw(point, tuning.metrics[i], controls, rngs[i])
+
+        # A trajectory has seldom fewer than 4 steps.
+        records, size = (
+            np.array(self._map(draw, range(len(labels)), 4 * len(labels))),
+            self._kernel.size,
+        )
+        return records[:, :size], records[:, 2 * size :]
+
     def probe(self, chains: AdaptedState, members: np.ndarray) -> np.ndarray:
         self.set_state(chains)
         return np.array([chain.probe() for chain in itertools.compress(self._chains, members)])
+
+    def _kernel_for(self, chains: AdaptedState) -> HamiltonianKernel:
+        """A copy of the kernel in these chains' coordinates, which remembers their metric."""
+        key = id(chains.centring), id(chains.transform), id(chains.metrics[0])
+        if key not in self._copies:
+            if len(self._copies) >= MAX_KERNEL_COPIES:
+                self._copies.clear()
+            self._copies[key] = kernel = copy.copy(self._kernel)
+            kernel.set_coordinates(chains.centring, chains.transform)
+        return self._copies[key]
+
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any], rows: int) -> list[Any]:
+        """Share out work of about so many gradients, if it has lately been slow enough."""
+
+        def call(item: Any) -> Any:
+            with double_precision():
+                return function(item)
+
+        began = time.perf_counter()
+        if self._threads > 1 and self._seconds_per_row * rows > MIN_THREADED_SECONDS:
+            with ThreadPoolExecutor(self._threads, "probgraph-chain") as pool:
+                found = list(pool.map(call, items))
+        else:
+            found = list(map(function, items))
+        self._seconds_per_row = (time.perf_counter() - began) / max(rows, 1)
+        return found
 
 
 class SliceSnapshot(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,6 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from probgraph.core.runtime import devices, processes, xla
-from probgraph.inference.mcmc.adaptation import mass
 from probgraph.inference.mcmc.adaptation.warmup import MAX_POOLED_DRAWS, STRAGGLERS
 from probgraph.inference.mcmc.backends.layout import Layout
 from probgraph.inference.mcmc.kernels.asynchronous import (
@@ -50,7 +49,6 @@ CHUNK_SECONDS = 0.25  # how long progress and Ctrl-C may have to wait
 CHUNK_ENTRIES = 2**21  # of the positions in one chunk's records
 UNLIMITED = 2**31 - 1
 MIN_KEPT_DRAWS = 16  # of each chain's positions in a window
-MAX_BOUNDED_SIZE = 32  # up to this size, each chain keeps enough positions to bound its mass
 PROBE_DRAW = 2**30  # the number of a draw that no run reaches
 
 
@@ -139,10 +137,15 @@ class VectorizedChains:
         capacity = int(np.clip(CHUNK_ENTRIES // (self.count * self.size), 8, 256))
         mesh = self._mesh if self._mesh.size > 1 else None
         chunk = functools.partial(_chunk, kernel, evaluate, capacity, mesh, self._axis)
-        origin = AdaptedState.at(
+        origin = self._origin = AdaptedState.at(
             np.zeros((self.count, self.size)), np.ones(target.data.centring.shape)
         )
-        examples = self._to_devices(origin), self._parameters(DrawPlan(1), 0), *self._shared(origin)
+        directions, data = self._shared(origin)
+        self._unit, self._no_draws = (
+            self._to_devices(origin),
+            (self._parameters(DrawPlan(1), 0), directions),
+        )
+        examples = self._unit, *self._no_draws, data
         self._run = xla.compile_function(chunk, *examples, one_kernel=True, on_compile=on_compile)
 
     def broadcast(self, value: Any) -> Any:
@@ -153,15 +156,14 @@ class VectorizedChains:
         self, state: WarmupState, length: int, plan: DrawPlan
     ) -> tuple[AdaptedState, Window]:
         kept = max(MAX_POOLED_DRAWS // self.count, MIN_KEPT_DRAWS) if plan.keep_gradients else 1
-        if plan.keep_gradients and self.size <= MAX_BOUNDED_SIZE:
-            kept = max(kept, 2 * mass.min_draws(self.size))  # a stride keeps at least half
         buffer = VectorizedBuffer(
             self.count, length, self.size, math.ceil(length / kept), plan.keep_gradients
         )
         self._fill(state, buffer, plan)
         buffer.pad()
         draws, shared = buffer.positions[:, :0], shared_metric(state.chains)
-        window = Window(DrawsAndGradients(draws, draws), buffer.stats, buffer.counts == length)
+        is_complete = buffer.counts == length
+        window = Window(DrawsAndGradients(draws, draws), buffer.stats, is_complete, buffer.stride)
         pooled, scales = state.chains.pooled, state.chains.scales
         if (whitened := buffer.whitened_gradients) is not None:
             if shared.rank:
@@ -175,22 +177,50 @@ class VectorizedChains:
     def evaluate(
         self, chains: AdaptedState, positions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray] | None:
-        lp, gradients = self.evaluate_all(chains, np.resize(positions, (self.count, self.size)))
-        asked = slice(len(positions))
-        return (lp[asked], gradients[asked]) if np.isfinite(lp).all() else None
+        lp, gradients = self.evaluate_many(chains, positions)
+        self.gradient_count += len(positions)
+        return (lp, gradients) if np.isfinite(lp).all() else None
 
-    def evaluate_all(
+    def evaluate_many(
         self, chains: AdaptedState, positions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The log density, or -inf unless all is finite, and its gradient, at one row a chain."""
-        unit = AdaptedState.at(positions, chains.centring)._replace(transform=chains.transform)
-        end, _ = self._run(
-            self._to_devices(unit), self._parameters(DrawPlan(1), 0), *self._shared(unit)
-        )
-        lp, gradients = self._fetch((end.point.lp, end.point.gradient))
-        self.gradient_count += self.count
+        unit = self._origin._replace(centring=chains.centring, transform=chains.transform)
+        start, (parameters, directions), data = self._unit, self._no_draws, self._data(unit)
+        lp, gradients = np.empty(len(positions)), np.empty(positions.shape)
+        for first in range(0, len(positions), self.count):
+            rows = positions[(block := slice(first, first + self.count))]
+            padded = self._shard(self._cast(np.resize(rows, (self.count, self.size))))
+            start = start._replace(point=start.point._replace(position=padded))
+            end = self._run(start, parameters, directions, data)[0].point
+            lp[block], gradients[block] = (
+                x[: len(rows)] for x in self._fetch((end.lp, end.gradient))
+            )
         is_finite = np.isfinite(np.column_stack([lp, gradients, positions])).all(axis=1)
-        return np.where(is_finite, lp.astype(float), -np.inf), gradients.astype(float)
+        return np.where(is_finite, lp, -np.inf), gradients
+
+    def transition(
+        self,
+        tunings: Sequence[AdaptedState],
+        labels: np.ndarray,
+        start: tuple[np.ndarray, np.ndarray, np.ndarray],
+        plan: DrawPlan,
+        rng: np.random.Generator,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        positions, table = start[0].copy(), np.zeros((self.count, len(DrawStats._fields)))
+        spent = self.gradient_count
+        for k in np.unique(labels).tolist():  # the kernel holds one tuning, so the rest idle along
+            members, buffer = labels == k, VectorizedBuffer(self.count, 1, self.size)
+            chains = tunings[k]._replace(
+                positions=np.where(members[:, None], positions, tunings[k].positions)
+            )
+            for _ in self.run(chains, buffer, plan):
+                pass
+            positions[members], table[members] = (
+                buffer.positions[members, 0],
+                buffer.table[members, 0],
+            )
+        self.gradient_count = spent
+        return positions, table
 
     def probe(self, chains: AdaptedState, members: np.ndarray) -> np.ndarray:
         buffer = VectorizedBuffer(self.count, 1, self.size)
@@ -205,7 +235,7 @@ class VectorizedChains:
         """
         chains, shared = self._to_devices(start, buffer.counts), self._shared(start)
         positions, spent = start.positions.copy(), np.zeros(self.count, int)
-        budget = 2 * buffer.length if plan.keep_gradients and not self._is_chees else UNLIMITED
+        budget = 2 * buffer.length if plan.may_cut_short and not self._is_chees else UNLIMITED
         while (unfinished := buffer.counts < buffer.length).any():
             if (spent[unfinished] >= budget).all() and not (
                 budget := extend_budget(buffer, budget)
@@ -283,11 +313,14 @@ class VectorizedChains:
         spare = 0, self._max_rank - metric.rank
         rows = self._cast(np.pad(metric.directions, (spare, (0, 0))))
         stretch = self._cast(np.pad(metric.stretch, spare, constant_values=1))
+        return self._replicate(Directions(rows, stretch)), self._data(state)
+
+    def _data(self, state: AdaptedState) -> Any:
         data: Any = self._model_data._replace(centring=self._replicate(self._cast(state.centring)))
         if self._may_transform:
             transform = self._cast(state.transform or YeoJohnson.identity(self.size))
             data = TransformedData(data, self._replicate(transform))
-        return self._replicate(Directions(rows, stretch)), data
+        return data
 
     def _parameters(
         self, plan: DrawPlan, max_draws: int, budget: int = UNLIMITED

@@ -53,6 +53,10 @@ class Cursor(NamedTuple):
     reversals: Any  # how often the step size has changed course
     last_miss: Any  # the previous acceptance rate, less its target
 
+    @classmethod
+    def initial(cls) -> Cursor:
+        return cls(0, 0, 0.0, 0.0, 0.0)
+
 
 class Controls(NamedTuple):
     """What the host asks of one chunk."""
@@ -64,6 +68,7 @@ class Controls(NamedTuple):
     jitter: Any
     adapting: Any  # 1 or 0
     target_accept: Any
+    probing: Any = 0.0  # if 1, each draw starts afresh, at the point in its row of the momenta
 
 
 class ChunkState(NamedTuple):
@@ -113,13 +118,13 @@ class HamiltonianKernel:
                 (target.data, stack, records)
             )
             self.set_coordinates(target.data.centring, None)
-            arguments = (
-                self.state_at(np.zeros(size), np.zeros(size), 0.0),
-                self.pack(metrics.Metric.diagonal(np.ones(size))),
-                np.zeros((self.capacity, size)),
-                np.zeros(UNIFORMS_SHAPE),
-                self.data,
-            )
+            self._origin = self.state_at(np.zeros(size), np.zeros(size), 0.0)
+            self._unit_metric = self.pack(metrics.Metric.diagonal(np.ones(size)))
+        self._no_uniforms, momenta = (
+            xla.aligned_zeros(UNIFORMS_SHAPE),
+            np.zeros((self.capacity, size)),
+        )
+        arguments = self._origin, self._unit_metric, momenta, self._no_uniforms, self.data
         self.run = xla.compile_function(
             partial(_chunk, evaluate, grow), *arguments, one_kernel=True, on_compile=on_compile
         )
@@ -141,6 +146,47 @@ class HamiltonianKernel:
                 _to_device_if_large(metrics.pack(metric, self._max_rank)),
             )
         return known[1]
+
+    def evaluate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density, or -inf unless all is finite, and its gradient, at each row.
+
+        From a point of log density -inf, a step of length zero is accepted unless it diverges,
+        so the kernel that samples also evaluates, and no second program need be compiled.
+        """
+        size, rows = self.size, xla.aligned_zeros((self.capacity, self.size))
+        records = np.empty((len(positions), 2 * size + len(DrawStats._fields)))
+        for start in range(0, len(positions), self.capacity):
+            block = positions[start : start + self.capacity]
+            rows[: len(block)] = block
+            controls = Controls(len(block), len(block), 1, 0.0, 0.0, 0.0, 0.0, probing=1.0)
+            state = self._origin.with_controls(Cursor.initial(), controls)
+            state = self.run(state, self._unit_metric, rows, self._no_uniforms, self.data)
+            records[start : start + len(block)] = np.asarray(state.records)[: len(block)]
+        lp = DrawStats.of(records[:, 2 * size :]).lp
+        return np.where(np.isfinite(positions).all(axis=1), lp, -np.inf), records[
+            :, size : 2 * size
+        ]
+
+    def draw(
+        self,
+        start: tuple[np.ndarray, float, np.ndarray],
+        metric: metrics.Metric,
+        controls: Controls,
+        rng: np.random.Generator,
+    ) -> np.ndarray:
+        """The record of one draw from a position, its log density and its gradient."""
+        position, lp, gradient = start
+        state = self.state_at(position, metric.whiten_gradient(gradient), lp)
+        momenta, uniforms = (
+            xla.aligned_zeros((self.capacity, self.size)),
+            xla.aligned_zeros(UNIFORMS_SHAPE),
+        )
+        rng.standard_normal(out=momenta[0])
+        while not state.cursor.draw:
+            rng.random(out=uniforms[: controls.tick_limit])
+            state = state.with_controls(Cursor.initial(), controls)
+            state = self.run(state, self.pack(metric), momenta, uniforms, self.data)
+        return np.array(np.asarray(state.records)[0])
 
     def state_at(self, position: np.ndarray, gradient: np.ndarray, lp: float) -> ChunkState:
         """The state of a chain between two draws. `gradient` is in whitened coordinates."""
@@ -185,7 +231,12 @@ def _chunk(
         step_size = jitter_step_size(
             step_size, controls.jitter, _split(read(uniforms, tick))[FOR_JITTER]
         )
-        tree = nuts.start_tree(tree, read(momenta, draw), step_size)
+        momentum, zero = read(momenta, draw), lax.full_like(tree.proposal.gradient, 0)
+        unknown = tree.proposal._replace(position=momentum, gradient=zero, lp=np.float64(-np.inf))
+        proposal, momentum = choose(
+            controls.probing > 0, (unknown, zero), (tree.proposal, momentum)
+        )
+        tree = nuts.start_tree(tree._replace(proposal=proposal), momentum, step_size)
         max_depth, tick_limit = controls.max_depth.astype(int), controls.tick_limit.astype(int)
         tick, tree = grow(tree, dynamics, max_depth, uniforms, tick, tick_limit)
 

@@ -36,6 +36,11 @@ class Metric(NamedTuple):
         return len(self.stretch)
 
     @property
+    def log_det(self) -> float:
+        """log |det A|."""
+        return float(np.log(self.scale).sum() + np.log(self.stretch).sum())
+
+    @property
     def form(self) -> str:
         if self.rank == 0:
             return "unit" if np.all(self.scale == 1) else "diagonal"

@@ -85,12 +85,19 @@ def test_large_energy_errors_shorten_the_step(large, factor):
     assert rules.safety_factor(np.where(np.arange(400) < large, 6, 1)) == pytest.approx(factor)
 
 
-def test_a_relocated_chain_takes_its_donors_position_and_step_size():
+def test_a_copied_chain_takes_its_donors_position_and_step_size():
     before = chains(4, step_sizes=[1, 2, 3, 4], reversals=[5] * 4, lp=[0, -1, -2, -3])
-    after = rules.relocate(before, np.arange(4) >= 2, donors=np.arange(4) < 2)
+    after = rules.copy_chains(before, np.arange(4) >= 2, donors=np.arange(4) < 2)
     assert after.positions[:, 0].tolist() == (-after.lp).tolist() == [0, 1, 0, 1]
     assert after.step_sizes.tolist() == [1, 2, 1, 2]
     assert after.reversals.tolist() == [5, 5, 0, 0]
+
+
+def test_a_huge_step_size_moves_into_the_metric():
+    before = chains(2, step_sizes=[0.5, 1e39])
+    after = rules.absorb_long_steps(before)
+    assert after.step_sizes.max() <= 1
+    assert_allclose(*(x.scales * x.step_sizes[:, None] for x in (before, after)))
 
 
 def test_a_runaway_chain_is_refused_at_a_limit_that_suits_the_precision():

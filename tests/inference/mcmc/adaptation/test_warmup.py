@@ -9,8 +9,10 @@ from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import AdaptedState, WarmupState, Window
+from probgraph.inference.target import Target
 
 SCALES = np.array([0.01, 1, 100])
+TARGET = Target(len(SCALES), evaluate=None, data=None, explain_nonfinite=None)
 
 
 class ExactBackend:
@@ -24,7 +26,7 @@ class ExactBackend:
 
     def advance(self, state, length, plan):
         self.states.append(state), self.lengths.append(length), self.plans.append(plan)
-        count = len(state.relocated)
+        count = len(state.chains.positions)
         z = np.random.default_rng(state.draws).normal(size=(count, length, len(SCALES)))
         stats = DrawStats.of(np.full((count, length, len(DrawStats._fields)), self.error))
         stats.lp[:] = -0.5 * (z**2).sum(axis=2)
@@ -35,6 +37,8 @@ class ExactBackend:
     def evaluate(self, chains, positions):
         return -0.5 * ((positions / SCALES) ** 2).sum(axis=1), -positions / SCALES**2
 
+    evaluate_many = evaluate
+
     def probe(self, chains, members):
         """Chain i accepts a step of up to 10^-i."""
         return (chains.step_sizes <= 0.1 ** np.arange(len(members)))[members].astype(float)
@@ -44,8 +48,8 @@ def run(backend, **options):
     settings = Settings(**options)
     chains = AdaptedState.at(np.ones((settings.chains, len(SCALES))), np.empty(0))
     lp, gradients = backend.evaluate(chains, chains.positions)
-    start = WarmupState.at(chains._replace(lp=lp, gradients=gradients))
-    return warm_up(backend, start, settings, recentring=None)
+    start = WarmupState(chains._replace(lp=lp, gradients=gradients))
+    return warm_up(backend, start, settings, TARGET)
 
 
 @pytest.mark.parametrize("is_vectorized", [False, True])
@@ -67,7 +71,7 @@ def test_a_given_length_is_used_exactly(warmup):
 def test_warm_up_goes_on_from_any_window_to_the_same_end():
     whole = run(first := ExactBackend())
     for i, state in enumerate(first.states):
-        end = warm_up(later := ExactBackend(), state, Settings(), recentring=None)
+        end = warm_up(later := ExactBackend(), state, Settings(), TARGET)
         assert later.lengths == first.lengths[i:]
         np.testing.assert_equal(end, whole)
 

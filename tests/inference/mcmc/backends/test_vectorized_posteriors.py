@@ -111,24 +111,3 @@ def test_chees_lengthens_its_trajectories_to_the_widest_direction():
     assert_right(idata, {"x[1]": Moments(0, 10), "x[2]": Moments(0, 1)})
     # The mean of sin^2(t / 10) over times up to T is greatest at 22.5.
     assert 15 < idata.attrs["trajectory_length"] < 30
-
-
-@long
-def test_a_minor_mode_is_left_and_two_major_ones_are_reported():
-    def modes(log_weight):
-        m = pg.Model()
-        x = m.latent("x", dist.Flat())
-        m.factor(
-            "modes",
-            pg.logaddexp(-0.5 * (x - 20) ** 2, m.data("w", log_weight) - 0.5 * (x + 20) ** 2),
-        )
-        return m
-
-    options = {"sampler": "chees", "chains": 64, "superchains": 4, "metric": "diagonal"}
-    options["init"] = [{"x": x} for x in (20.0, 20.0, 20.0, -20.0)]
-    idata = sample(modes(-50.0), **options)
-    assert_right(idata, {"x": Moments(20, 1)})
-    assert idata.attrs["relocated_chains"] == 16
-    with pytest.warns(pg.SamplingWarning) as caught:
-        sample(modes(0.0), warmup=100, **options)
-    assert any("nested R-hat is high for x" in str(each.message) for each in caught)

@@ -1,0 +1,1 @@
+"""Posteriors with several modes: finding them, and jumping between them."""

@@ -1,0 +1,364 @@
+"""The part of warm-up that finds the modes, and has the chains tune themselves in each.
+
+The first warm-up is from the chains' own starts. Then climbs from many dispersed points give
+candidates, as do any chains that strayed from the rest. All chains warm up at each in turn, until:
+
+- they run into a known mode, which shows that they cross to it by themselves;
+- the jump from there to a known mode is accepted so surely that the region holds no mass; or
+- the warm-up ends, and the candidate is one more mode.
+
+These choices decide which modes the jumps connect. None changes the density that is sampled.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from probgraph.inference.mcmc.adaptation import rules
+from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
+from probgraph.inference.mcmc.modes import climbing, regions
+from probgraph.inference.mcmc.modes.jumps import Jumps, burn_in, convert
+from probgraph.inference.mcmc.settings import Settings
+from probgraph.inference.mcmc.state import (
+    AdaptedState,
+    Backend,
+    DrawPlan,
+    Mode,
+    Survey,
+    WarmupState,
+    Window,
+)
+from probgraph.inference.target import Target
+
+STARTS, MIN_STARTS, MAX_START_ENTRIES = 64, 16, 2**21
+SEARCH_STEPS, SEARCH_TOLERANCE = 60, 1e-3
+POLISH_STEPS, POLISH_TOLERANCE = 500, 1e-6
+SAME_POINT = 0.2  # standard deviations
+MAX_SEARCHES, MAX_MODES, MAX_TRIALS = 4, 12, 32
+MIN_TRIAL_COST, MAX_WASTED_DRAWS = 40, 160  # of each chain, on candidates that came to nothing
+NEGLIGIBLE_LOG_MASS = 12.0
+MIN_STAY, MIN_STAY_SHARE = 3, 0.2  # of a window, for chains in a mode of their own
+PATIENCE = 75  # draws before a chain counts as a stray, or an unexplored region as empty
+_STREAM = 2  # keeps these random numbers apart from others of the same seed
+
+
+class Surveyor:
+    """The steps that warm-up takes for the sake of other modes. Each returns a later state."""
+
+    def __init__(self, backend: Backend, settings: Settings, target: Target) -> None:
+        self._backend, self._settings, self._target = backend, settings, target
+        self._evaluations = 0  # that no state has counted yet
+
+    def escape(self, state: WarmupState) -> WarmupState:
+        """Move any chain that starts at an absurd density uphill, to where NUTS can work."""
+        chains = state.chains
+        if chains.lp is None or not (is_absurd := chains.lp < -climbing.ABSURD_DROP).any():
+            return state
+        positions, evaluate = chains.positions.copy(), functools.partial(self._evaluate, chains)
+        positions[is_absurd] = climbing.escape(evaluate, positions[is_absurd])
+        return self._count(state._replace(chains=self._place(chains, positions)))
+
+    def confine(self, state: WarmupState, window: Window) -> tuple[WarmupState, Window]:
+        """Bring back the chains that left a candidate for a known mode, or give it up if most did.
+
+        Their later draws are replaced, so that the tuning suits the candidate alone.
+        """
+        survey, (count, length, size) = state.survey, window.draws.positions.shape
+        if survey.origin is None:
+            return state, window
+        has_left = np.zeros(count * length, bool)
+        for mode in survey.modes:
+            y, log_det = self._convert(
+                window.draws.positions.reshape(-1, size), state.chains, mode.chains
+            )
+            (origin,), _ = self._convert(survey.origin[None], _as_written(mode.chains), mode.chains)
+            lp = window.kept_lp.ravel() - log_det
+            has_left |= regions.are_inside(mode, self._anchor(mode), origin, y, lp)
+        has_left = np.logical_or.accumulate(has_left.reshape(count, length), axis=1)
+        if (~has_left).sum() * window.stride < count * max(
+            MIN_STAY, MIN_STAY_SHARE * length * window.stride
+        ):
+            return self._abandon(state), window
+        if not has_left.any():
+            return self._count(state), window
+
+        source = np.arange(count * length).reshape(count, length)
+        source[has_left] = self._rng(state).choice(source[~has_left], has_left.sum())
+        draws = DrawsAndGradients(*(rows.reshape(-1, size)[source] for rows in window.draws))
+        lp = window.kept_lp.ravel()[source].repeat(window.stride, axis=1)
+        stats = window.stats._replace(lp=lp[:, : window.stats.lp.shape[1]])
+        positions = np.where(has_left[:, -1:], draws.positions[:, -1], state.chains.positions)
+        state = state._replace(chains=self._place(state.chains, positions))
+        return self._count(state), window._replace(draws=draws, stats=stats)
+
+    def gather(self, state: WarmupState, window: Window) -> WarmupState:
+        """Note the regions to which chains have strayed, for a warm-up of their own later.
+
+        Meanwhile those chains join the highest. Without strays, the chains are the same object.
+        """
+        chains, survey, lp = state.chains, state.survey, window.stats.lp
+        if state.draws < PATIENCE or survey.trials + survey.strays >= MAX_TRIALS:
+            return state
+        leaders = regions.group_chains(chains, window, functools.partial(self._evaluate, chains))
+        highest = int(np.argmax(lp.mean(axis=1)))
+        is_stray = (leaders != highest) & ~rules.are_climbing(lp, self._target.size)[leaders]
+        if not is_stray.any():
+            return self._count(state)
+        found = chains.positions[np.unique(leaders[is_stray])]
+        found, _ = self._convert(found, chains, _as_written(chains))
+        survey = survey._replace(
+            candidates=(*found, *survey.candidates), strays=survey.strays + len(found)
+        )
+        chains = rules.copy_chains(chains, is_stray, leaders == highest)
+        return self._count(state._replace(chains=chains, survey=survey))
+
+    def judge(self, state: WarmupState, window: Window) -> WarmupState:
+        """Give up a candidate as soon as a window shows that it holds no mass."""
+        lp, size = window.stats.lp, self._target.size
+        is_moving = rules.are_climbing(lp, size) | rules.are_climbing(-lp, size)
+        if state.survey.origin is None or is_moving.mean() > 0.25:
+            return state
+        if not (state.draws >= PATIENCE or regions.is_explored(window)):
+            return state
+        mode = regions.mode_of(state.chains, window, state.draws)
+        if not self._is_empty(mode, state.survey.modes):
+            return self._count(state)
+        return self._abandon(state._replace(survey=self._climb_on(state.survey, mode)))
+
+    def keep(self, state: WarmupState, window: Window) -> WarmupState:
+        """Add the region in which a warm-up has ended to the modes, and drop any that are empty."""
+        survey, mode = state.survey, regions.mode_of(state.chains, window, state.draws)
+        if survey.modes and not rules.have_moved(window.draws.positions).any():
+            return self._abandon(state)
+        modes = sorted([*survey.modes, mode], key=regions.log_mass, reverse=True)
+        for lighter in modes[1:]:
+            if self._is_empty(lighter, modes):
+                modes = [each for each in modes if each is not lighter]
+                survey = self._climb_on(survey, lighter)
+        if survey.modes and len(modes) > 1 and self._jumps(modes).spectral_gap() < 1e-3:
+            survey = survey._replace(wasted_draws=survey.wasted_draws + state.draws)
+        survey = survey._replace(modes=tuple(modes), has_searched=False)
+        if any(each is mode for each in modes):
+            survey = self._drop_candidates(survey, mode.chains, self._anchor(mode))
+        return self._count(state._replace(survey=survey, phase="search"))
+
+    def next_candidate(self, state: WarmupState, plan: DrawPlan) -> WarmupState:
+        """Begin the warm-up at the next candidate, or else end it. `plan` is that of sampling."""
+        survey = state.survey
+        has_effort = survey.wasted_draws < MAX_WASTED_DRAWS
+        if has_effort and not survey.candidates and not survey.has_searched:
+            survey = self._search(state)
+        earlier = state.earlier_draws + state.draws
+        if not (survey.strays or (survey.candidates and has_effort)):
+            return self._conclude(state._replace(survey=survey), plan)
+        if len(survey.modes) >= MAX_MODES or survey.trials >= MAX_TRIALS:
+            return self._conclude(state._replace(survey=survey._replace(is_complete=False)), plan)
+
+        origin, *others = survey.candidates
+        common = survey.modes[0].chains._replace(transform=None)
+        (position,), _ = self._convert(origin[None], _as_written(common), common)
+        survey = survey._replace(
+            origin=origin,
+            candidates=tuple(others),
+            strays=max(survey.strays - 1, 0),
+            trials=survey.trials + 1,
+        )
+        count = self._settings.chains
+        chains = AdaptedState.at(np.tile(position, (count, 1)), common.centring)
+        chains = self._place(chains, chains.positions)
+        if chains.gradients is None or not np.isfinite(chains.lp).all():
+            return self._count(state._replace(survey=survey))
+        if self._settings.metric != "unit":
+            scale = survey.modes[0].shape.scale
+            metric = Metric.diagonal(scale / np.sqrt(1 + np.abs(scale * chains.gradients[0])))
+            chains = chains._replace(metrics=(metric,) * count)
+        survey = self._drop_candidates(survey, common, position)
+        start = WarmupState(rules.reset_step_sizes(chains), survey, "approach", earlier)
+        return self._count(start)
+
+    def _search(self, state: WarmupState) -> Survey:
+        """Climb from dispersed points. The candidates are the peaks that no known mode explains."""
+        survey, size = state.survey._replace(has_searched=True), self._target.size
+        count = self._settings.mode_starts
+        if count is None:
+            count = int(np.clip(MAX_START_ENTRIES // size, MIN_STARTS, STARTS))
+        if not count or self._target.disperse is None or survey.searches >= MAX_SEARCHES:
+            return survey
+        mode, rng = survey.modes[survey.searches % len(survey.modes)], self._rng(state)
+        common = mode.chains._replace(transform=None)
+        evaluate = functools.partial(self._evaluate, common)
+        (anchor,), _ = self._convert(self._anchor(mode)[None], mode.chains, common)
+        top = float(evaluate(anchor[None])[0][0])
+
+        # Most starts follow the prior. A flat one says nothing, so the rest surround the mode.
+        near = count // 4
+        wide, _ = self._convert(
+            self._target.disperse(rng, count - near), _as_written(common), common
+        )
+        reach = np.exp(rng.uniform(math.log(3), math.log(100), (near, 1)))
+        starts = np.concatenate(
+            [wide, anchor + mode.shape.colour(reach * rng.normal(size=(near, size)))]
+        )
+        starts = starts[np.isfinite(starts).all(axis=1)]
+        starts = climbing.draw_in(evaluate, starts, anchor, top - climbing.ABSURD_DROP)
+        # A peak this high is a candidate already, and may be a funnel's neck, which has no top.
+        ceiling = top + size / 2 + 5
+        peaks = climbing.climb(
+            evaluate, starts, mode.shape, SEARCH_STEPS, SEARCH_TOLERANCE, ceiling
+        )
+
+        # Not even a mode as wide as the starts' spread would give a lower peak any mass.
+        widest = np.log(np.ptp(starts, axis=0) * 2.5 + 2.5 * mode.shape.scale).sum()
+        rows = np.flatnonzero(
+            peaks.lp + widest > regions.log_mass(survey.modes[0]) - NEGLIGIBLE_LOG_MASS
+        )
+        rows = rows[np.argsort(-(peaks.lp + size * peaks.log_widths)[rows], kind="stable")]
+        z = mode.shape.whiten(peaks.positions[rows] - anchor)
+        rows = rows[_are_distinct(z)]
+        is_new = np.ones(len(rows), bool)
+        for known in survey.modes:
+            other, _ = self._convert(self._anchor(known)[None], known.chains, common)
+            is_higher = peaks.lp[rows] >= evaluate(other)[0][0] + size / 2 + 5
+            is_new &= is_higher | climbing.are_across_valley(
+                evaluate, other[0], peaks.positions[rows]
+            )
+        found, _ = self._convert(peaks.positions[rows[is_new]], common, _as_written(common))
+        return survey._replace(candidates=tuple(found), searches=survey.searches + 1)
+
+    def _conclude(self, state: WarmupState, plan: DrawPlan) -> WarmupState:
+        """Leave the chains tuned to the only mode, or let them jump until they have mixed."""
+        survey, modes = state.survey, state.survey.modes
+        earlier = state.earlier_draws + state.draws - modes[0].warmup_draws
+        state = state._replace(phase="done", draws=modes[0].warmup_draws, earlier_draws=earlier)
+        survey = survey._replace(modes=(), candidates=(), strays=0, origin=None)
+        if len(modes) == 1:
+            chains = modes[0].chains
+            return self._count(state._replace(chains=chains, survey=survey))
+
+        modes = self._separate(modes)
+        jumps = self._jumps(modes)
+        gap = jumps.spectral_gap()
+        # If the jumps fail, R-hat shows it best with chains in every mode that may hold any mass.
+        masses = np.array([*map(regions.log_mass, modes)])
+        heavy = np.flatnonzero(masses > masses.max() - NEGLIGIBLE_LOG_MASS)
+        count = self._settings.chains
+        labels = heavy[np.arange(count) * min(len(heavy), count) // count]
+        ends = np.array(
+            [jumps.to_common(k, mode.chains.positions)[0] for k, mode in enumerate(modes)]
+        )
+        draws = jumps.draws(ends[labels, np.arange(count)], plan, self._settings.seed)
+        for positions, table in itertools.islice(draws, burn_in(gap)):  # noqa: B007
+            self._evaluations += count * len(modes) + int(table[:, 4].sum())
+        modes = tuple(
+            mode._replace(draws=mode.draws.take(slice(0)), lp=mode.lp[:0]) for mode in modes
+        )
+        state = state._replace(
+            chains=self._place(jumps.common, positions),
+            survey=survey._replace(modes=modes, gap=gap),
+            earlier_draws=earlier + burn_in(gap),
+        )
+        return self._count(state)
+
+    def _separate(self, modes: Sequence[Mode]) -> tuple[Mode, ...]:
+        """Fit each mode to its own draws only, since the first warm-up may have seen several."""
+        jumps, fitted = self._jumps(modes), []
+        for k, mode in enumerate(modes):
+            is_own = (
+                jumps.assign(jumps.to_common(k, mode.draws.positions)[0])[0].argmax(axis=0) == k
+            )
+            if is_own.sum() >= len(is_own) / 10:
+                mode = mode._replace(draws=mode.draws.take(is_own), lp=mode.lp[is_own])
+            fitted.append(regions.refit(mode))
+        return tuple(sorted(fitted, key=regions.log_mass, reverse=True))
+
+    def _is_empty(self, mode: Mode, known: Sequence[Mode]) -> bool:
+        """Whether the jump to the heaviest mode has a ratio over exp(12) for half of these draws.
+
+        The jump maps those draws' part of the region onto a set with that many times its mass. So
+        the region holds at most 2 exp(-12) of the posterior, however poor either fit is.
+        """
+        best, z = known[0], mode.shape.whiten(mode.draws.positions - mode.centre)
+        lp, _ = self._evaluate(best.chains, best.centre + best.shape.colour(z))
+        log_ratios = lp + best.shape.log_det - mode.lp - mode.shape.log_det
+        return bool(np.median(log_ratios) > NEGLIGIBLE_LOG_MASS)
+
+    def _climb_on(self, survey: Survey, mode: Mode) -> Survey:
+        """Before a region is dropped, follow it uphill, and make any far higher point a candidate.
+
+        On a curved ridge a chain can be confined by its own step size, and look as if in a mode.
+        """
+        evaluate = functools.partial(self._evaluate, mode.chains)
+        start = mode.draws.positions[[np.argmax(mode.lp)]]
+        peak = climbing.climb(evaluate, start, mode.shape, POLISH_STEPS, POLISH_TOLERANCE)
+        if peak.lp[0] < mode.lp.max() + rules.margin(self._target.size):
+            return survey
+        found, _ = self._convert(peak.positions, mode.chains, _as_written(mode.chains))
+        strays = survey.candidates[: survey.strays]
+        return survey._replace(candidates=(*strays, *found, *survey.candidates[survey.strays :]))
+
+    def _drop_candidates(self, survey: Survey, chains: AdaptedState, point: np.ndarray) -> Survey:
+        """Without the peaks that are not far above `point`, and that no valley parts from it."""
+        strays, peaks = survey.candidates[: survey.strays], survey.candidates[survey.strays :]
+        if not peaks:
+            return survey
+        evaluate = functools.partial(self._evaluate, chains)
+        rows, _ = self._convert(np.array(peaks), _as_written(chains), chains)
+        lp, _ = evaluate(np.concatenate([point[None], rows]))
+        is_apart = lp[1:] > lp[0] + rules.margin(self._target.size)
+        is_apart |= climbing.are_across_valley(evaluate, point, rows)
+        return survey._replace(candidates=(*strays, *itertools.compress(peaks, is_apart)))
+
+    def _abandon(self, state: WarmupState) -> WarmupState:
+        wasted = state.survey.wasted_draws + max(state.draws, MIN_TRIAL_COST)
+        survey = state.survey._replace(wasted_draws=wasted)
+        return self._count(
+            state._replace(survey=survey, phase="search", recent=None, recent_errors=None)
+        )
+
+    def _anchor(self, mode: Mode) -> np.ndarray:
+        """A mode's highest known point. That is its mean, unless it is curved or has two peaks."""
+        is_mean = self._evaluate(mode.chains, mode.centre[None])[0][0] > mode.lp.max()
+        return mode.centre if is_mean else mode.draws.positions[np.argmax(mode.lp)]
+
+    def _jumps(self, modes: Sequence[Mode]) -> Jumps:
+        return Jumps(self._backend, self._target.recentring, modes)
+
+    def _place(self, chains: AdaptedState, positions: np.ndarray) -> AdaptedState:
+        lp, gradients = self._evaluate(chains, positions)
+        return chains._replace(positions=positions, lp=lp, gradients=gradients)
+
+    def _convert(
+        self, y: np.ndarray, old: AdaptedState, new: AdaptedState
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return convert(self._target.recentring, y, old, new)
+
+    def _evaluate(self, chains: AdaptedState, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self._evaluations += len(y)
+        return self._backend.evaluate_many(chains, y)
+
+    def _count(self, state: WarmupState) -> WarmupState:
+        evaluations, self._evaluations = state.survey.evaluations + self._evaluations, 0
+        return state._replace(survey=state.survey._replace(evaluations=evaluations))
+
+    def _rng(self, state: WarmupState) -> np.random.Generator:
+        key = _STREAM, state.survey.searches, state.earlier_draws + state.draws
+        return np.random.default_rng(np.random.SeedSequence(self._settings.seed, spawn_key=key))
+
+
+def _as_written(chains: AdaptedState) -> AdaptedState:
+    """A state with the coordinates in which the model is written."""
+    return chains._replace(centring=np.ones_like(chains.centring), transform=None)
+
+
+def _are_distinct(z: np.ndarray) -> np.ndarray:
+    """Whether each row is apart from the origin, and from every row before it."""
+    is_distinct = np.linalg.norm(z, axis=1) > SAME_POINT
+    for i in range(len(z)):
+        if is_distinct[i]:
+            is_distinct[i + 1 :] &= np.linalg.norm(z[i + 1 :] - z[i], axis=1) > SAME_POINT
+    return is_distinct
