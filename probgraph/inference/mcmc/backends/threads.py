@@ -253,7 +253,7 @@ class ThreadedChains:
         threads: int,
     ) -> None:
         self._kernel, self._chains, self._draw = kernel, chains, draw
-        self._threads, self._seconds_per_row = threads, 0.0
+        self._threads, self._seconds_per_row, self._last_steps = threads, math.inf, 0.0
         self._copies: dict[tuple[int, ...], HamiltonianKernel] = {}
         self.data_size = sum(x.size for x in jax.tree.leaves(kernel.data))
 
@@ -317,9 +317,12 @@ class ThreadedChains:
     def evaluate_many(
         self, chains: AdaptedState, positions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        is_slow = self._seconds_per_row * len(positions) > MIN_THREADED_SECONDS
-        parts = np.array_split(positions, self._threads) if is_slow else [positions]
-        found = self._map(self._kernel_for(chains).evaluate, parts, len(positions))
+        began, threads = time.perf_counter(), self._threads_for(len(positions))
+        parts = np.array_split(positions, threads) if threads > 1 else [positions]
+        found = _map(self._kernel_for(chains).evaluate, parts, threads)
+        if len(positions):  # the least is the best guide, since a busy machine only adds time
+            seconds = threads * (time.perf_counter() - began) / len(positions)
+            self._seconds_per_row = min(self._seconds_per_row, seconds)
         lp, gradients = map(np.concatenate, zip(*found))
         return lp, gradients
 
@@ -340,12 +343,10 @@ class ThreadedChains:
             point = positions[i], lp[i], gradients[i]
             return kernels[labels[i]].draw(point, tuning.metrics[i], controls, rngs[i])
 
-        # A trajectory has seldom fewer than 4 steps.
-        records, size = (
-            np.array(self._map(draw, range(len(labels)), 4 * len(labels))),
-            self._kernel.size,
-        )
-        return records[:, :size], records[:, 2 * size :]
+        records = np.array(_map(draw, range(len(labels)), self._threads_for(self._last_steps)))
+        positions, _, table = np.split(records, (self._kernel.size, 2 * self._kernel.size), axis=1)
+        self._last_steps = DrawStats.of(table).n_steps.sum()
+        return positions, table
 
     def probe(self, chains: AdaptedState, members: np.ndarray) -> np.ndarray:
         self.set_state(chains)
@@ -361,21 +362,20 @@ class ThreadedChains:
             kernel.set_coordinates(chains.centring, chains.transform)
         return self._copies[key]
 
-    def _map(self, function: Callable[[Any], Any], items: Sequence[Any], rows: int) -> list[Any]:
-        """Share out work of about so many gradients, if it has lately been slow enough."""
+    def _threads_for(self, gradients: float) -> int:
+        is_slow = MIN_THREADED_SECONDS < self._seconds_per_row * gradients < math.inf
+        return self._threads if is_slow else 1
 
-        def call(item: Any) -> Any:
-            with double_precision():
-                return function(item)
 
-        began = time.perf_counter()
-        if self._threads > 1 and self._seconds_per_row * rows > MIN_THREADED_SECONDS:
-            with ThreadPoolExecutor(self._threads, "probgraph-chain") as pool:
-                found = list(pool.map(call, items))
-        else:
-            found = list(map(function, items))
-        self._seconds_per_row = (time.perf_counter() - began) / max(rows, 1)
-        return found
+def _map(function: Callable[[Any], Any], items: Sequence[Any], threads: int) -> list[Any]:
+    def call(item: Any) -> Any:
+        with double_precision():
+            return function(item)
+
+    if threads == 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads, "probgraph-chain") as pool:
+        return list(pool.map(call, items))
 
 
 class SliceSnapshot(NamedTuple):

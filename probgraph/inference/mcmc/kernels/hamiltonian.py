@@ -60,7 +60,7 @@ class DrawStats(NamedTuple):
     @classmethod
     def of(cls, table: np.ndarray) -> DrawStats:
         """Views of the columns, which lie along the last axis of `table`."""
-        return cls(*np.moveaxis(table, -1, 0))
+        return cls(*table.transpose(-1, *range(table.ndim - 1)))
 
 
 def sample_stats(table: np.ndarray) -> dict[str, np.ndarray]:

@@ -34,11 +34,16 @@ class Peaks(NamedTuple):
         positions: (row, size).
         lp: The log density there.
         log_widths: The log of the peak's width along the last step, in units of the metric.
+        is_converged: Whether the climb ended for want of a step that promised enough.
     """
 
     positions: np.ndarray
     lp: np.ndarray
     log_widths: np.ndarray
+    is_converged: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Peaks:
+        return Peaks(*(each[rows] for each in self))
 
 
 def climb(
@@ -47,24 +52,29 @@ def climb(
     metric: Metric,
     max_steps: int,
     tolerance: float,
-    ceiling: float = math.inf,
+    first_step: np.ndarray | float = 1.0,
+    has_arrived: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
 ) -> Peaks:
     """L-BFGS (Nocedal and Wright 2006, section 7.2) in the coordinates that `metric` whitens.
 
-    A climb ends when its next step promises less than `tolerance`, or once it is above `ceiling`.
-    Steps are short at first, so that it learns the curvature of its own basin before it can leave.
+    A climb ends when its next step promises less than `tolerance`, or `has_arrived(x, lp)`. Its
+    steps grow from `first_step`, so that it learns the curvature of its basin before it can leave.
     """
     lp, gradients = evaluate(starts)
-    ends = Peaks(starts.copy(), lp.copy(), np.zeros(len(lp)))
+    ends = Peaks(starts.copy(), lp.copy(), np.zeros(len(lp)), np.zeros(len(lp), bool))
     rows = np.flatnonzero(np.isfinite(lp))
-    x, lp, g = starts[rows], lp[rows], metric.whiten_gradient(gradients[rows])
-    variance, radius, failures = np.ones(len(rows)), np.ones(len(rows)), np.zeros(len(rows))
+    x, lp, radius = starts[rows], lp[rows], np.broadcast_to(first_step, lp.shape)[rows]
+    variance, failures = np.ones(len(rows)), np.zeros(len(rows))
     pairs: deque[tuple[np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=MEMORY)
     with np.errstate(all="ignore"):
+        g = metric.whiten_gradient(gradients[rows])
         for number in range(max_steps):
             step = _newton_step(g, variance, pairs)
-            is_going = (lp < ceiling) & (failures < MAX_FAILURES)
-            is_going &= (_dot(g, step) > 2 * tolerance) | (number == 0) & g.any(axis=1)
+            is_flat = _dot(g, step) <= (2 * tolerance if number else 0)
+            ends.is_converged[rows] = is_flat
+            is_going = ~is_flat & (failures < MAX_FAILURES)
+            if has_arrived is not None:
+                is_going &= ~has_arrived(x, lp)
             if not is_going.all():
                 rows, x, lp, g, step, variance, radius, failures = (
                     each[is_going] for each in (rows, x, lp, g, step, variance, radius, failures)
@@ -107,25 +117,20 @@ def escape(evaluate: Evaluate, starts: np.ndarray) -> np.ndarray:
         depth = np.maximum(-lp, 1)
         return -np.log(depth), gradients / depth[:, None]
 
-    unit = Metric.diagonal(np.ones(starts.shape[1]))
-    return climb(softened, starts, unit, ESCAPE_STEPS, 0.0, -math.log(ORDINARY_DROP)).positions
-
-
-def draw_in(evaluate: Evaluate, points: np.ndarray, anchor: np.ndarray, floor: float) -> np.ndarray:
-    """Bring the points nearer to `anchor`, until their log density is over `floor`."""
-    points, rows = points.copy(), np.arange(len(points))
-    for _ in range(MAX_FAILURES):
-        if not len(rows := rows[evaluate(points[rows])[0] <= floor]):
-            break
-        points[rows] = anchor + (points[rows] - anchor) / 4
-    return points
+    unit, enough = Metric.diagonal(np.ones(starts.shape[1])), -math.log(ORDINARY_DROP)
+    return climb(softened, starts, unit, ESCAPE_STEPS, 0.0, 1.0, lambda _, f: f > enough).positions
 
 
 def are_across_valley(evaluate: Evaluate, origin: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Whether the density falls and then rises again on the line from `origin` to each point."""
     if not len(points):
         return np.zeros(0, bool)
-    lp = np.array([evaluate(origin + share * (points - origin))[0] for share in _FRACTIONS])
+    shares = np.array_split(_FRACTIONS, min(1 + points.size // 2**14, len(_FRACTIONS)))
+    lines = (
+        (origin + each[:, None, None] * (points - origin)).reshape(-1, len(origin))
+        for each in shares
+    )
+    lp = np.concatenate([evaluate(rows)[0] for rows in lines]).reshape(len(_FRACTIONS), -1)
     rim = np.minimum(np.maximum.accumulate(lp), np.maximum.accumulate(lp[::-1])[::-1])
     return np.asarray((lp < rim - MIN_VALLEY_DEPTH).any(axis=0))
 

@@ -14,14 +14,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from probgraph.inference.mcmc.adaptation import rules
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
-from probgraph.inference.mcmc.modes import climbing, regions
+from probgraph.inference.mcmc.modes import climbing, regions, search
 from probgraph.inference.mcmc.modes.jumps import Jumps, burn_in, convert
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import (
@@ -35,10 +34,7 @@ from probgraph.inference.mcmc.state import (
 )
 from probgraph.inference.target import Target
 
-STARTS, MIN_STARTS, MAX_START_ENTRIES = 64, 16, 2**21
-SEARCH_STEPS, SEARCH_TOLERANCE = 60, 1e-3
 POLISH_STEPS, POLISH_TOLERANCE = 500, 1e-6
-SAME_POINT = 0.2  # standard deviations
 MAX_SEARCHES, MAX_MODES, MAX_TRIALS = 4, 12, 32
 MIN_TRIAL_COST, MAX_WASTED_DRAWS = 40, 160  # of each chain, on candidates that came to nothing
 NEGLIGIBLE_LOG_MASS = 12.0
@@ -182,52 +178,26 @@ class Surveyor:
         return self._count(start)
 
     def _search(self, state: WarmupState) -> Survey:
-        """Climb from dispersed points. The candidates are the peaks that no known mode explains."""
-        survey, size = state.survey._replace(has_searched=True), self._target.size
-        count = self._settings.mode_starts
-        if count is None:
-            count = int(np.clip(MAX_START_ENTRIES // size, MIN_STARTS, STARTS))
-        if not count or self._target.disperse is None or survey.searches >= MAX_SEARCHES:
+        """Make candidates of the peaks that a round of climbs finds, and no known mode explains."""
+        survey, count = state.survey._replace(has_searched=True), self._settings.mode_starts
+        if count == 0 or self._target.disperse is None or survey.searches >= MAX_SEARCHES:
             return survey
-        mode, rng = survey.modes[survey.searches % len(survey.modes)], self._rng(state)
-        common = mode.chains._replace(transform=None)
-        evaluate = functools.partial(self._evaluate, common)
-        (anchor,), _ = self._convert(self._anchor(mode)[None], mode.chains, common)
-        top = float(evaluate(anchor[None])[0][0])
-
-        # Most starts follow the prior. A flat one says nothing, so the rest surround the mode.
-        near = count // 4
-        wide, _ = self._convert(
-            self._target.disperse(rng, count - near), _as_written(common), common
+        mode = survey.modes[survey.searches % len(survey.modes)]  # each metric has its own basins
+        common, disperse = mode.chains._replace(transform=None), self._target.disperse
+        others = [each for each in survey.modes if each is not mode]
+        anchors = [
+            self._convert(self._anchor(x)[None], x.chains, common)[0] for x in (mode, *others)
+        ]
+        found = search.find_peaks(
+            functools.partial(self._evaluate, common),
+            lambda rng, n: self._convert(disperse(rng, n), _as_written(common), common)[0],
+            np.concatenate(anchors),
+            mode.shape,
+            regions.log_mass(survey.modes[0]) - NEGLIGIBLE_LOG_MASS,
+            count,
+            self._rng(state),
         )
-        reach = np.exp(rng.uniform(math.log(3), math.log(100), (near, 1)))
-        starts = np.concatenate(
-            [wide, anchor + mode.shape.colour(reach * rng.normal(size=(near, size)))]
-        )
-        starts = starts[np.isfinite(starts).all(axis=1)]
-        starts = climbing.draw_in(evaluate, starts, anchor, top - climbing.ABSURD_DROP)
-        # A peak this high is a candidate already, and may be a funnel's neck, which has no top.
-        ceiling = top + size / 2 + 5
-        peaks = climbing.climb(
-            evaluate, starts, mode.shape, SEARCH_STEPS, SEARCH_TOLERANCE, ceiling
-        )
-
-        # Not even a mode as wide as the starts' spread would give a lower peak any mass.
-        widest = np.log(np.ptp(starts, axis=0) * 2.5 + 2.5 * mode.shape.scale).sum()
-        rows = np.flatnonzero(
-            peaks.lp + widest > regions.log_mass(survey.modes[0]) - NEGLIGIBLE_LOG_MASS
-        )
-        rows = rows[np.argsort(-(peaks.lp + size * peaks.log_widths)[rows], kind="stable")]
-        z = mode.shape.whiten(peaks.positions[rows] - anchor)
-        rows = rows[_are_distinct(z)]
-        is_new = np.ones(len(rows), bool)
-        for known in survey.modes:
-            other, _ = self._convert(self._anchor(known)[None], known.chains, common)
-            is_higher = peaks.lp[rows] >= evaluate(other)[0][0] + size / 2 + 5
-            is_new &= is_higher | climbing.are_across_valley(
-                evaluate, other[0], peaks.positions[rows]
-            )
-        found, _ = self._convert(peaks.positions[rows[is_new]], common, _as_written(common))
+        found, _ = self._convert(found, common, _as_written(common))
         return survey._replace(candidates=tuple(found), searches=survey.searches + 1)
 
     def _conclude(self, state: WarmupState, plan: DrawPlan) -> WarmupState:
@@ -353,12 +323,3 @@ class Surveyor:
 def _as_written(chains: AdaptedState) -> AdaptedState:
     """A state with the coordinates in which the model is written."""
     return chains._replace(centring=np.ones_like(chains.centring), transform=None)
-
-
-def _are_distinct(z: np.ndarray) -> np.ndarray:
-    """Whether each row is apart from the origin, and from every row before it."""
-    is_distinct = np.linalg.norm(z, axis=1) > SAME_POINT
-    for i in range(len(z)):
-        if is_distinct[i]:
-            is_distinct[i + 1 :] &= np.linalg.norm(z[i + 1 :] - z[i], axis=1) > SAME_POINT
-    return is_distinct

@@ -46,7 +46,7 @@ def test_climbs_stop_at_a_ceiling_and_at_a_wall():
         return np.where(x[:, 1] < 1, x.sum(axis=1), -np.inf), np.ones_like(x)
 
     starts = np.array([[0.0, -1e6], [0, 0], [0, 2]])
-    lp = climbing.climb(evaluate, starts, unit(2), 60, 1e-3, ceiling=10).lp
+    lp = climbing.climb(evaluate, starts, unit(2), 60, 1e-3, has_arrived=lambda _, lp: lp > 10).lp
     assert np.isfinite(lp).tolist() == [True, True, False]
     assert (lp[:2] > [-1e3, 1.9]).all()
 

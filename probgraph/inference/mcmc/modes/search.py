@@ -1,0 +1,124 @@
+"""The search for other modes: climbs from many dispersed points, and the peaks that are new."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from probgraph.inference.mcmc.kernels.metric import Metric
+from probgraph.inference.mcmc.modes import climbing
+from probgraph.inference.mcmc.modes.climbing import Evaluate
+
+STARTS, MIN_STARTS = 64, 16
+SCREENED = 8  # points for each start
+MAX_ENTRIES = 2**21  # of the points that are held at once
+FIRST_STEPS, TOLERANCE = 30, 1e-3
+LATER_STEPS, LATER_SHARE = 120, 1 / 8  # for the most promising climbs, if they have not ended
+NEAR, FAR = 3, 100  # the reach of the starts around a known mode, in its standard deviations
+ARRIVED, SAME_POINT = 2.0, 0.2  # likewise
+
+
+def find_peaks(
+    evaluate: Evaluate,
+    disperse: Callable[[np.random.Generator, int], np.ndarray],
+    anchors: np.ndarray,
+    shape: Metric,
+    min_log_mass: float,
+    count: int | None,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The peaks that may belong to other modes than the known ones, the most promising first.
+
+    Args:
+        evaluate: The log density.
+        disperse: Gives so many points from all over the prior.
+        anchors: (mode, size): a high point of each known mode.
+        shape: That of the first of them. The climbs are in the coordinates that it whitens.
+        min_log_mass: A mode with less is of no account.
+        count: The number of climbs. None is 64, or fewer for a very large model.
+        rng: For the starts.
+    """
+    home, size = anchors[0], anchors.shape[1]
+    count = count or int(np.clip(MAX_ENTRIES // size, MIN_STARTS, STARTS))
+    tops, _ = evaluate(anchors)
+    # Most points follow the prior. A flat one says nothing, so the rest surround the mode.
+    total = int(np.clip(MAX_ENTRIES // size, count, SCREENED * count))
+    reach = np.exp(rng.uniform(math.log(NEAR), math.log(FAR), (total // 4, 1)))
+    around = home + shape.colour(reach * rng.normal(size=(len(reach), size)))
+    points = rng.permutation(np.concatenate([disperse(rng, total - len(around)), around]))
+    points = points[np.isfinite(points).all(axis=1)]
+    # Below this, a peak would have too little mass even if it were as wide as the points' spread.
+    floor = min_log_mass - np.log(2.5 * (np.ptp(points, axis=0) + shape.scale)).sum()
+
+    def distance(x: np.ndarray) -> np.ndarray:
+        return np.linalg.norm(shape.whiten(x - home), axis=1)
+
+    def climb(starts: np.ndarray, steps: int) -> climbing.Peaks:
+        first = 1 + distance(starts) / 20
+        return climbing.climb(
+            evaluate, starts, shape, steps, TOLERANCE, first, lambda x, _: distance(x) < ARRIVED
+        )
+
+    def select_new(peaks: climbing.Peaks) -> climbing.Peaks:
+        hope = np.where(peaks.is_converged, 0, climbing.ORDINARY_DROP)
+        rows = np.flatnonzero((peaks.lp + hope > floor) & (distance(peaks.positions) >= ARRIVED))
+        rows = rows[np.argsort(-(peaks.lp + size * peaks.log_widths)[rows], kind="stable")]
+        rows = rows[_are_distinct(shape.whiten(peaks.positions[rows]))]
+        for anchor, top in zip(anchors, tops):
+            is_spike = peaks.lp[rows] > top + size / 2 + 5  # within a mode, so behind no valley
+            rows = rows[
+                is_spike | climbing.are_across_valley(evaluate, anchor, peaks.positions[rows])
+            ]
+        return peaks.take(rows)
+
+    with np.errstate(all="ignore"):
+        starts = _screen(evaluate, points, anchors, shape, tops[0] - climbing.ABSURD_DROP, count)
+        peaks = select_new(climb(starts, FIRST_STEPS))
+        if len(
+            unfinished := peaks.positions[~peaks.is_converged][: math.ceil(LATER_SHARE * count)]
+        ):
+            peaks = climbing.Peaks(*map(np.concatenate, zip(peaks, climb(unfinished, LATER_STEPS))))
+            # One that has still not ended is mostly in a funnel's neck, which has no top.
+            peaks = select_new(peaks.take(peaks.is_converged))
+    return peaks.positions
+
+
+def _screen(
+    evaluate: Evaluate,
+    points: np.ndarray,
+    anchors: np.ndarray,
+    shape: Metric,
+    floor: float,
+    count: int,
+) -> np.ndarray:
+    """Choose `count` starts above `floor`: half by chance, and half for where their gradients lead.
+
+    A point whose gradient is least in line with any known mode is likeliest to be in a small basin.
+    """
+    lp, gradients = evaluate(points)
+    for _ in range(climbing.MAX_FAILURES):
+        if np.sum(lp > floor) >= min(count, len(lp)):
+            break
+        rows = np.flatnonzero(lp <= floor)[:count]
+        points[rows] = anchors[0] + (points[rows] - anchors[0]) / 4
+        lp[rows], gradients[rows] = evaluate(points[rows])
+    points, uphill = points[lp > floor], _unit(shape.whiten_gradient(gradients[lp > floor]))
+    cosines = [np.sum(uphill * _unit(shape.whiten(anchor - points)), axis=1) for anchor in anchors]
+    scores = np.max(cosines, axis=0)
+    scores[: count // 2] = -np.inf
+    return points[np.argsort(scores, kind="stable")[:count]]
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _are_distinct(z: np.ndarray) -> np.ndarray:
+    """Whether each row is apart from every row before it."""
+    is_distinct = np.ones(len(z), bool)
+    for i in range(len(z)):
+        if is_distinct[i]:
+            is_distinct[i + 1 :] &= np.linalg.norm(z[i + 1 :] - z[i], axis=1) > SAME_POINT
+    return is_distinct
