@@ -50,6 +50,7 @@ nav:
       - models/training.md
   - Inference:
       - inference.md
+      - inference/modes.md
       - inference/speed.md
       - inference/many-chains.md
       - inference/checkpoints.md

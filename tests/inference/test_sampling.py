@@ -184,7 +184,7 @@ def two_modes():
         (line, {"step_size": 2.0, "metric": "unit"}, "divergence"),
         (line, {"step_size": 1e3, "warmup": 0}, "never moved"),
         (line, {"draws": 50}, "effective sample size is below"),
-        (two_modes, {"init": [{"x": 20}, {"x": -20}] * 2}, "R-hat is high for x"),
+        (two_modes, {"init": [{"x": 20}, {"x": -20}] * 2, "warmup": 50}, "R-hat is high for x"),
     ],
 )
 def test_a_bad_fit_is_warned_about(model, options, message):
