@@ -72,6 +72,7 @@ nav:
       - benchmarks.md
       - benchmarks/nuts.md
       - benchmarks/nested.md
+      - benchmarks/modes.md
       - benchmarks/epidemics.md
       - benchmarks/forecasts.md
       - benchmarks/graph.md
