@@ -138,7 +138,7 @@ def mixture(seed: int) -> Problem:
 def _form(shape: str, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The factor A and the skews of a mode of width 1, along axes that point anywhere.
 
-    A correlated mode's axes differ up to tenfold. A skewed one has a skewness of about 0.5 to 1 along
+    A correlated mode's axes differ up to tenfold. A skewed one has a skewness of 0.5 to 1 along
     every axis.
     """
     rotation = np.linalg.qr(rng.normal(size=(size, size)))[0]
