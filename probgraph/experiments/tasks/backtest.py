@@ -35,7 +35,7 @@ def backtest(experiment: Experiment, run: Run) -> Stats:
         problem.print_heading()
     steps = -(-experiment.task.days // table.every)
     with blame_arguments({"dates": "task.dates"}):
-        result = _score(forecaster, table, steps, experiment.task.dates, experiment.seed)
+        result = _score(experiment, forecaster, table, steps, experiment.task.dates)
     stats = _write(result, run)
     for by in "horizon", "place":
         if len(part := result.summary(by)) > 1:
@@ -74,9 +74,7 @@ def short_backtest(
     refit = dataclasses.replace(forecaster, experiment=experiment) if forecaster else None
     try:
         with warnings.catch_warnings(action="ignore"):  # short chains would always give some
-            result = _score(
-                refit or _own_forecaster(experiment), table, steps, dates, experiment.seed
-            )
+            result = _score(experiment, refit or _own_forecaster(experiment), table, steps, dates)
     except (ValueError, FloatingPointError) as error:
         print(f"No backtest was made. {error}\n", flush=True)
         return None, {}
@@ -91,12 +89,14 @@ def _own_forecaster(experiment: Experiment) -> Forecaster:
 
 
 def _score(
-    forecaster: Forecaster, table: CountTable, steps: int, dates: Any, seed: int
+    experiment: Experiment, forecaster: Forecaster, table: CountTable, steps: int, dates: Any
 ) -> Backtest:
     if origins := choose_origins(table, steps, dates):
         listed = ", ".join(f"{origin:%Y-%m-%d}" for origin in origins)
         print(f"Backtest: forecasting from {listed}", flush=True)
-    return models.backtest(forecaster, table, steps, dates=dates, seed=seed)
+    is_final = experiment.data.kind == "prevalence" or not experiment.drop_incomplete
+    truth = table.counts if is_final else None
+    return models.backtest(forecaster, table, steps, dates=dates, truth=truth, seed=experiment.seed)
 
 
 def _write(result: Backtest, run: Run) -> Stats:

@@ -41,11 +41,13 @@ class ModelForecaster:
 
     Attributes:
         table: The counts that the model observes, with any that it leaves out as incomplete.
+        outcome: The name of the variable that observes them.
     """
 
     experiment: Experiment
     data: Observations
     table: CountTable
+    outcome: str
 
     @classmethod
     def of(cls, experiment: Experiment, problem: Problem) -> ModelForecaster:
@@ -56,8 +58,8 @@ class ModelForecaster:
             )
         if data.counts.index.dtype.kind != "M":
             raise NoForecastError("The counts have no dates.")
-        _outcome(problem.model, data)
-        return cls(experiment, data, data.table or CountTable.of(data.counts, every=data.every))
+        table = data.table or CountTable.of(data.counts, every=data.every)
+        return cls(experiment, data, table, _outcome(problem.model, data).name)
 
     def __call__(self, known: CountTable, steps: int, *, seed: int) -> CountForecast:
         """Fit the counts that were known at a past date, and forecast from there."""
@@ -68,33 +70,38 @@ class ModelForecaster:
         if not can_mask or (masked := _mask_padding(model, self._build(other))) is None:
             model = self._build(data)
             return self.predict(model, self._sample(model, seed), steps, data)
-        name = _outcome(model, padded).name
         means = [x.variable_name("expected") for x in getattr(model, "series", ())]
         unused = {x.name for x in variables_of(model, Deterministic)}.difference(means)
         idata = self._sample(without_variables(masked, unused), seed)
         if isinstance(model, Epidemic):  # whose solver is slow to compile for a simulation
             drawn = replicate_counts(model, idata, seed).idata
         else:
-            drawn = pg.sample_predictive(model, idata, var_names=[name], seed=seed)
-        return CountForecast(known, _by_date(drawn, name, known, steps))
+            drawn = pg.sample_predictive(model, idata, var_names=[self.outcome], seed=seed)
+        return self.counts_in(drawn, model, steps, data)
 
     def predict(self, model: pg.Model, idata: Any, steps: int, data: Observations) -> CountForecast:
         """Forecast from a fit of `model` to these data."""
         seed = self.experiment.seed
-        table, name = data.table or self.table, _outcome(model, data).name
         if isinstance(model, Epidemic):
-            drawn = models.forecast(model, idata, steps * table.every, seed=seed).idata
+            drawn = models.forecast(model, idata, steps * self.table.every, seed=seed).idata
         else:
             new = self.new_inputs(model, steps, data)
-            drawn = pg.sample_predictive(model, idata, var_names=[name], seed=seed, **new)
+            drawn = pg.sample_predictive(model, idata, var_names=[self.outcome], seed=seed, **new)
         return self.counts_in(drawn, model, steps, data)
 
     def counts_in(
         self, predicted: Any, model: pg.Model, steps: int, data: Observations
     ) -> CountForecast:
-        """The forecast that a prediction of the model holds."""
-        table = data.table or self.table
-        return CountForecast(table, _by_date(predicted, _outcome(model, data).name, table, steps))
+        """The forecast in a prediction of the model's counts, from its first date on."""
+        table, draws = data.table or self.table, predicted["posterior_predictive"][self.outcome]
+        along, first = draws.dims[2], data.counts.index[0]
+        if not (isinstance(model, Epidemic) and model.calendar.start is not None):
+            days = pd.date_range(first, periods=draws.sizes[along], freq=f"{data.every}D")
+            draws = draws.assign_coords({along: days.to_numpy()})
+        dates = _dates_after(table, steps).to_numpy()
+        values = draws.reindex({along: dates}).to_numpy().reshape(-1, steps, table.counts.shape[1])
+        coords = {"date": dates, "place": list(table.counts.columns)}
+        return CountForecast(table, xr.DataArray(values, coords, ("draw", "date", "place")))
 
     def new_inputs(self, model: pg.Model, steps: int, data: Observations) -> dict[str, Any]:
         """The `data` and `coords` of a prediction: those that the model has with later dates."""
@@ -106,12 +113,9 @@ class ModelForecaster:
         for name, fitted in old.items():
             value = new[name]
             if value.shape == fitted.shape:
-                if (
-                    value.dtype.kind == "i"
-                    and not value.ndim
-                    and value - fitted == len(longer) - len(dates)
-                ):
-                    inputs[name] = value  # a length
+                is_integer = value.dtype.kind == "i" and not value.ndim
+                if is_integer and value - fitted == len(longer) - len(dates):  # so it is a length
+                    inputs[name] = value
             elif digest(value) != digest(others[name]):
                 raise ConfigError(
                     "model", f"its data {name!r} follow from the counts, so they have no future."
@@ -125,6 +129,8 @@ class ModelForecaster:
             else:
                 inputs[name] = _as_given(extended, name, value)
         grown = {k: x for k, x in extended.coords.items() if len(x) > len(model.coords[k])}
+        if not inputs and not grown:  # then only the counts' own gaps say how many dates there are
+            inputs[self.outcome] = data.counts.reindex(longer).to_numpy(float)
         return {"data": inputs, "coords": grown}
 
     def _build(self, data: Observations) -> pg.Model:
@@ -170,25 +176,17 @@ def _dates_after(table: CountTable, steps: int) -> pd.DatetimeIndex:
     return table.counts.index[-1] + pd.to_timedelta(table.every * np.arange(1, steps + 1), "D")
 
 
-def _by_date(predicted: Any, name: str, table: CountTable, steps: int) -> xr.DataArray:
-    """(draw, date, place): a predicted variable on the dates after the table's last."""
-    draws, dates = predicted["posterior_predictive"][name], _dates_after(table, steps)
-    values = draws.reindex({draws.dims[2]: dates.to_numpy()}).to_numpy()
-    coords = {"date": dates.to_numpy(), "place": list(table.counts.columns)}
-    shape = -1, steps, table.counts.shape[1]
-    return xr.DataArray(values.reshape(shape), coords, ("draw", "date", "place"))
-
-
 def _outcome(model: pg.Model, data: Observations) -> Observed:
-    """The variable that observes the counts, along their dates."""
+    """The variable that observes the counts. An epidemic's has a row for each of its days."""
     counts = data.counts.to_numpy(float)
     for x in outcomes(model):
-        is_dated = x.shape and np.asarray(model.coords.get(x.dims[0] or "", [])).dtype.kind == "M"
-        if is_dated and np.array_equal(x.value[~np.isnan(x.value)], counts[~np.isnan(counts)]):
+        is_dated = isinstance(model, Epidemic) and model.calendar.start is not None
+        is_same = np.array_equal(x.value[~np.isnan(x.value)], counts[~np.isnan(counts)])
+        if is_same and (is_dated or x.shape == counts.shape):
             return x
     raise NoForecastError(
-        "The model must observe the counts as they are, with their dates, as in "
-        'm.observe("cases", distribution, data.counts, dims="date").'
+        "The model must observe the counts as they are, gaps included, as in "
+        'm.observe("cases", distribution, data.counts).'
     )
 
 

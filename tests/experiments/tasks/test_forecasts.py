@@ -34,6 +34,7 @@ def model(data):
     m.observe("cases", dist.Poisson(rate * {factor}), {observed})
     return m
 """
+EXPOSURE = "m.data('exposure', np.where(t < 20, 1, t - 18)"
 needs_flusight = pytest.mark.skipif(
     "FLUSIGHT" not in os.environ, reason="FLUSIGHT does not name the hub's data"
 )
@@ -103,7 +104,6 @@ def test_what_a_forecaster_cannot_do_is_refused(refusal, overrides, message):
     ("change", "message"),
     [
         ({"observed": "2 * y"}, "must observe the counts as they are"),
-        ({"observed": "y.to_numpy()"}, "with their dates"),
         ({"factor": "m.data('t', t / t.max() + 1)"}, "later dates change its data 't'"),
         ({"factor": "m.data('lag', y.shift(1, fill_value=1))"}, "'lag' follow from the counts"),
     ],
@@ -143,12 +143,22 @@ def test_a_sudden_fall_is_left_out_of_an_epidemics_fit(problem, cases):
 
 @pytest.mark.slow(optimised=False)
 @pytest.mark.usefixtures("shared_executables")
-def test_an_own_model_is_forecast_with_its_later_data(succeeds, own):
-    own(factor="m.data('exposure', np.where(t < 20, 1, t - 18))")
+@pytest.mark.long_for("labelled", "bare", "constant")
+@pytest.mark.parametrize(
+    ("factor", "observed", "later"),
+    [
+        pytest.param(EXPOSURE + ", dims='date')", "y, dims='date'", [2, 3], id="numbered"),
+        pytest.param(EXPOSURE + ")", "y", [2, 3], id="labelled"),
+        pytest.param(EXPOSURE + ")", "y.to_numpy()", [2, 3], id="bare"),
+        pytest.param("1", "y.to_numpy()", [1, 1], id="constant"),
+    ],
+)
+def test_an_own_model_is_forecast_with_its_later_data(succeeds, own, factor, observed, later):
+    own(factor=factor, observed=observed)
     output = succeeds("task=forecast", *OWN, "task.days=14", "task.backtests=0", RUN)
     assert "untested" in output
     mean = (2 + sum(COUNTS)) / 20.1
-    np.testing.assert_allclose(read("forecast")["median"], [2 * mean, 3 * mean], atol=1.5)
+    np.testing.assert_allclose(read("forecast")["median"], mean * np.array(later), atol=1.5)
     assert read("forecast")["day"].tolist() == ["2024-05-25", "2024-06-01"]
 
 

@@ -99,6 +99,7 @@ def test_a_simulated_outbreak_is_recovered_and_forecast(succeeds):
 
     table = "data=csv", "data.path=made/simulated.csv", "data.held_out=70"
     options = "model.priors.infectious_period=3", "inference.draws=400", "report=false"
+    options += ("task.backtests=0",)
     assert "WARNING" not in succeeds("task=forecast", *city, *table, *options, RUN)
     rows = pd.read_csv("run/summary.csv", index_col="variable")
     for name, value in ("r0", 1.4), ("initial_infectious", 20):
