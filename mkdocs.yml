@@ -54,6 +54,7 @@ nav:
       - inference/speed.md
       - inference/many-chains.md
       - inference/checkpoints.md
+      - inference/tempering.md
       - inference/nested.md
       - inference/nested-method.md
       - inference/particles.md

@@ -2,7 +2,7 @@ defaults:
   - /nuts_schema@_here_
   - _self_
 
-sampler: nuts # or hmc, chees, slice
+sampler: nuts # or hmc, chees, slice, tempering
 draws: 1000 # per chain
 chains: 4
 warmup: null # null leaves it to the sampler

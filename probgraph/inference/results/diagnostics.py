@@ -294,6 +294,12 @@ def _tempering_problems(posterior: Any) -> Iterator[str]:
             "some may be missing or wrongly weighted, in the evidence too. Take more draws, or use "
             "narrower priors."
         )
+    if missed := attrs.get("unvisited_peaks"):
+        yield (
+            f"No draw is near {missed} of the posterior's peaks that seem to hold mass, so the "
+            "weights of the modes and the evidence may be wrong. Take more draws, or fit each mode "
+            "by itself, with init."
+        )
     if "no_evidence" in attrs:
         yield f"There is no estimate of the evidence. {attrs['no_evidence']}"
 

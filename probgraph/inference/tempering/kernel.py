@@ -25,8 +25,9 @@ from probgraph.core.runtime import xla
 from probgraph.inference.mcmc.kernels import metric as metrics
 from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats, adapt_step_size
 from probgraph.inference.mcmc.kernels.metric import Metric
-from probgraph.inference.tempering.move import move, subkey, uniforms
+from probgraph.inference.tempering.move import PROBE_GRADIENTS, move, subkey, uniforms
 from probgraph.inference.tempering.path import Path, PathDensity
+from probgraph.inference.tempering.peaks import PackedPeaks, Peak, jump
 from probgraph.inference.traced import put, read
 
 SCANS = 2  # in a draw
@@ -37,11 +38,12 @@ UNLABELLED, FROM_PRIOR, FROM_POSTERIOR = range(3)  # the end that a point visite
 
 
 class Ladder(NamedTuple):
-    """What the chains share, with an entry for each rung from rung 1 on."""
+    """What the chains share, with an entry for each rung from rung 1 on, and the peaks."""
 
     betas: np.ndarray
     metrics: tuple[Metric, ...]
     centrings: np.ndarray
+    peaks: tuple[Peak, ...] = ()  # between which the last rung jumps
 
 
 class Rungs(NamedTuple):
@@ -62,7 +64,7 @@ class Records(NamedTuple):
     table: Any  # their `DrawStats`
     log_likelihoods: Any  # (scan, rung)
     counts: Any  # the `Counts`
-    moves: Any  # (rung, 4, size): a position, its whitened gradient, and a move's change in each
+    moves: Any  # (scan, rung, 4, size): a position, its whitened gradient, and the change in each
 
 
 class Counts(NamedTuple):
@@ -108,16 +110,17 @@ class TemperingKernel:
         """Put the chains on this ladder from now on."""
         self.rungs = count = len(ladder.betas) + 1
         self._capacity = capacity = max(MIN_CAPACITY, 2 ** (count - 1).bit_length())
-        self.block = block = int(np.clip(2**15 // (capacity * self.size), 1, 32))
+        self.block = block = int(np.clip(2**14 // (capacity * self.size), 1, 32))
         packed = np.array([metrics.pack(x, self._max_rank) for x in ladder.metrics])
         shared = [
             self._pad(np.concatenate([x[:1], x])) for x in (ladder.betas, ladder.centrings, packed)
         ]
         rungs = Rungs(np.zeros((capacity, self.size)), *np.zeros((5, capacity)))
         shapes = record_shapes(capacity, self.size)
+        records = Records(*(np.zeros((block, *shape)) for shape in shapes))
+        peaks = PackedPeaks.of(ladder.peaks, self.size)
         with xla.double_precision():
-            records = Records(*(np.zeros((block, *shape)) for shape in shapes))
-            self._fixed = *jax.device_put((records, shared)), self._data
+            self._fixed = *jax.device_put((records, shared, peaks)), self._data
         controls = Controls(np.uint64(0), 0, 0, 0, 0, 0.0)
         self._run = xla.compile_function(
             self._function,
@@ -146,9 +149,16 @@ class TemperingKernel:
 
 def record_shapes(rungs: int, size: int) -> Records:
     """The shape of one draw's row in each of the records."""
-    return Records(
-        (size,), (len(DrawStats._fields),), (SCANS, rungs), (len(Counts._fields),), (rungs, 4, size)
-    )
+    stats, counts = len(DrawStats._fields), len(Counts._fields)
+    return Records((size,), (stats,), (SCANS, rungs), (counts,), (SCANS, rungs, 4, size))
+
+
+class _State(NamedTuple):
+    """What the loops of a chunk carry."""
+
+    rungs: Rungs
+    records: Records
+    stack: Array  # working space for trees
 
 
 def _chunk(
@@ -159,28 +169,42 @@ def _chunk(
     controls: Controls,
     records: Records,
     ladder: list[Array],
+    peaks: PackedPeaks,
     data: Path,
 ) -> tuple[Rungs, Records]:
-    betas, centrings, packed = ladder
+    (betas, centrings, packed), last = ladder, controls.rungs - 1
     stored = jnp.zeros(centrings.shape[1])  # the centring of a stored point
 
     def recentre(position: Array, old: Array, new: Array) -> Array:
         return path.recentre(position, old, new, data.recentre)[0]
 
-    def explore(key: Array, row: Array, k: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        rungs, moves, _, gradients = state
-        rung, beta, centring = (
-            Rungs(*(read(x, k) for x in rungs)),
-            read(betas, k),
-            read(centrings, k),
+    def log_posterior(position: Array) -> Array:
+        return path.evaluate(position, stored, jnp.ones(()), data.evaluate)[0]
+
+    def refresh(key: Array, rungs: Rungs) -> Rungs:
+        """Draw the first point afresh, and let the last one jump."""
+        (fresh,) = path.draw(uniforms(subkey(key, 0), uniform_count), data.draw)
+        top = lax.fori_loop(
+            0,
+            jnp.minimum(peaks.number, 1),
+            lambda _, x: jump(log_posterior, peaks, x, uniforms(subkey(key, 1), 2)),
+            read(rungs.positions, last),
         )
-        start, end, stats = move(
-            lambda position: path.evaluate(position, centring, beta, data.evaluate),
+        positions = put(rungs.positions, last, top).at[0].set(recentre(fresh, stored + 1, stored))
+        log_likelihoods = rungs.log_likelihoods.at[0].set(-np.inf)  # until it is evaluated
+        return rungs._replace(positions=positions, log_likelihoods=log_likelihoods)
+
+    def explore(key: Array, row: Array, parity: Array, k: Array, state: _State) -> _State:
+        """Move the point on rung k. Each rung's statistics replace those of the one before."""
+        rungs, records, stack = state
+        rung, centring = Rungs(*(read(x, k) for x in rungs)), read(centrings, k)
+        start, end, stats, stack = move(
+            lambda position: path.evaluate(position, centring, read(betas, k), data.evaluate),
             read(packed, k),
             recentre(rung.positions, stored, centring),
             rung.log_steps,
             jnp.where(k > 0, controls.max_depth, 0),
-            jnp.zeros((levels, 3 * len(rung.positions))),
+            stack,
             subkey(key, k),
         )
         position = recentre(end.position, centring, stored)
@@ -196,41 +220,43 @@ def _chunk(
             miss,
         )
         changes = end.position - start.position, end.gradient - start.gradient
-        record = jnp.stack([end.position, end.gradient, *changes])
-        moves = lax.dynamic_update_slice(moves, record[None, None], (row, k, 0, 0))
-        rungs = Rungs(*(put(rows, k, x) for rows, x in zip(rungs, rung)))
-        return rungs, moves, jnp.stack(stats), gradients + stats.n_steps + 4
+        records = Records(
+            _set(records.positions, rung.positions, row),
+            _set(records.table, jnp.stack(stats), row),
+            _set(records.log_likelihoods, rung.log_likelihoods, row, parity, k),
+            _count(records.counts, row, Counts(0, 0, 0, stats.n_steps + PROBE_GRADIENTS)),
+            _set(records.moves, jnp.stack([end.position, end.gradient, *changes]), row, parity, k),
+        )
+        return _State(Rungs(*(put(rows, k, x) for rows, x in zip(rungs, rung))), records, stack)
 
-    def scan(index: Array, state: tuple[Rungs, Records]) -> tuple[Rungs, Records]:
-        (rungs, records), row, parity = state, index // SCANS, index % SCANS
+    def scan(index: Array, state: _State) -> _State:
+        row, parity = index // SCANS, index % SCANS
         key = subkey(controls.key, SCANS * controls.first_draw + index)
-        (fresh,) = path.draw(uniforms(subkey(key, 0), uniform_count), data.draw)
-        rungs = rungs._replace(
-            positions=rungs.positions.at[0].set(recentre(fresh, stored + 1, stored)),
-            log_likelihoods=rungs.log_likelihoods.at[0].set(-np.inf),
-        )
-        first = rungs, records.moves, jnp.zeros(len(DrawStats._fields)), jnp.asarray(0)
-        rungs, moves, stats, gradients = lax.fori_loop(
-            0, controls.rungs, partial(explore, subkey(key, 1), row), first
-        )
+        state = state._replace(rungs=refresh(subkey(key, 0), state.rungs))
+        each_rung = partial(explore, subkey(key, 1), row, parity)
+        rungs, records, stack = lax.fori_loop(0, controls.rungs, each_rung, state)
+
         usable = jnp.isfinite(rungs.log_likelihoods[:2]) & lax.map(
             lambda x: path.is_resolved(x, stored, data.is_resolved)[0], rungs.positions[:2]
         )
-        rungs, round_trips = _label(rungs, controls.rungs - 1)
-        counts = jnp.stack([*usable, round_trips, gradients]).astype(float)
-        records = Records(
-            put(records.positions, row, read(rungs.positions, controls.rungs - 1)),
-            put(records.table, row, stats),
-            lax.dynamic_update_slice(
-                records.log_likelihoods, rungs.log_likelihoods[None, None], (row, parity, 0)
-            ),
-            put(records.counts, row, read(records.counts, row) + counts),
-            moves,
-        )
+        rungs, round_trips = _label(rungs, last)
+        counts = _count(records.counts, row, Counts(usable[0], usable[1], round_trips, 0))
         swap = partial(_swap, betas, usable.all(), subkey(key, 2), parity)
-        return lax.fori_loop(0, (controls.rungs - parity) // 2, swap, rungs), records
+        rungs = lax.fori_loop(0, (controls.rungs - parity) // 2, swap, rungs)
+        return _State(rungs, records._replace(counts=counts), stack)
 
-    return lax.fori_loop(0, SCANS * controls.draws, scan, (rungs, records))
+    first = _State(rungs, records, jnp.zeros((levels, 3 * rungs.positions.shape[1])))
+    return lax.fori_loop(0, SCANS * controls.draws, scan, first)[:2]
+
+
+def _set(array: Array, value: Array, *index: Array) -> Array:
+    """`array[index] = value`, with no scatter, which would split the kernel."""
+    block = lax.expand_dims(value, range(len(index)))
+    return lax.dynamic_update_slice(array, block, (*index, *[0] * value.ndim))
+
+
+def _count(counts: Array, row: Array, more: Counts) -> Array:
+    return put(counts, row, read(counts, row) + jnp.array(more, float))
 
 
 def _label(rungs: Rungs, last: Array) -> tuple[Rungs, Array]:

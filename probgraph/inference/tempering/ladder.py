@@ -28,7 +28,7 @@ MIN_DRAWS = 32  # to choose a centring, or a metric with directions
 ROUNDS = (4, 4, 8, 8, 16, 32, 64)  # draws per chain
 LONG_ROUND, MAX_ROUNDS = 128, 12
 MAX_REJECTION, MAX_SPEEDUP = 0.75, 2.0  # in a ladder that has settled
-LAST_ROUND = (64, 512)  # the fewest and the most draws on the finished ladder
+LAST_ROUND = (64, 384)  # the fewest and the most draws on the finished ladder
 
 
 class Placement(NamedTuple):

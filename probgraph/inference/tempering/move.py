@@ -33,6 +33,7 @@ from probgraph.inference.traced import STRIDE, mix
 STEP_RANGE = math.log(2.5)
 USUAL_CURVATURE = 1.5  # in whitened coordinates. Only a greater one shortens the step.
 PROBE_LENGTH = 1e-3  # of the difference that measures it
+PROBE_GRADIENTS = 4  # two at each end of a move
 TICKS = 8  # the leapfrog steps for which uniforms are made at a time
 
 
@@ -65,8 +66,8 @@ def move(
     max_depth: Array,
     stack: Array,
     key: Array,
-) -> tuple[Point, Point, DrawStats]:
-    """The start, the point that follows it, and the trajectory's statistics.
+) -> tuple[Point, Point, DrawStats, Array]:
+    """The start, the point that follows it, the trajectory's statistics, and the stack.
 
     Args:
         evaluate: `position -> log density, gradient, log likelihood`.
@@ -109,7 +110,7 @@ def move(
     shift = start.log_step_limit - STEP_RANGE * uniforms(subkey(key, 1), 1)[0]
     momentum = math.sqrt(2) * lax.erf_inv(2 * uniforms(subkey(key, 2), size) - 1)
     tree = nuts.start_tree(_tree_at(start, stack), momentum, jnp.exp(log_step + shift))
-    _, (proposal, *_, totals, _) = lax.while_loop(is_growing, grow, (jnp.asarray(3), tree))
+    _, (proposal, *_, totals, stack) = lax.while_loop(is_growing, grow, (jnp.asarray(3), tree))
 
     end = point_at(proposal.position)
     is_kept = (shift <= end.log_step_limit) & (shift >= end.log_step_limit - STEP_RANGE)
@@ -124,7 +125,7 @@ def move(
         max_energy_error=totals.max_energy_error,
         outcome=totals.outcome,
     )
-    return start, end, stats
+    return start, end, stats, stack
 
 
 def _tree_at(point: Point, stack: Array) -> nuts.Tree:

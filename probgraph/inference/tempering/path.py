@@ -31,6 +31,7 @@ from probgraph.core.graph.traversal import free_variables, substitute
 from probgraph.core.rewrites.phases import optimise
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
+from probgraph.inference.nested.components import select_component
 from probgraph.ppl import checks
 from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.coordinates import flatten
@@ -105,6 +106,18 @@ class PathDensity(Density):
             Program([self.position, self.centring], [self._is_resolved()], 0),
         ]
         return Path(*(Formula(x.body) for x in programs)), Path(*(x.constants for x in programs))
+
+    def components(self) -> tuple[Formula, tuple[np.ndarray, ...], int]:
+        """`(position, centring, k) -> log density, gradient`, its data, and the greatest k.
+
+        With k = 0 that is the joint density, and otherwise one of the terms that it mixes.
+        """
+        (joint,), k = substitute([self.total()], self._slices), tensor("component", ())
+        value, count = select_component(joint, self.position, k)
+        gradient = pg.grad(value, self.position, disconnected_inputs="ignore")
+        outputs = self.finish([value, drop_accuracy_checks(gradient)])
+        program = Program([self.position, self.centring, k], outputs, 0)
+        return Formula(program.body), program.constants, count
 
     def _add_prior(self, latent: Latent, prior: ProperPrior | None) -> None:
         """Record a latent's term of q, and a draw of it given the draws of earlier ones."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from probgraph.imports import importing
 from probgraph.inference import memory
 from probgraph.inference.hardware import serial_blas
 from probgraph.inference.mcmc.kernels.hamiltonian import sample_stats
-from probgraph.inference.mcmc.kernels.metric import MAX_LOW_RANK, Metric, max_rank
+from probgraph.inference.mcmc.kernels.metric import Metric, max_rank
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.threaded import ThreadedSampler
 from probgraph.inference.optimize.estimates import log_prior_mass
@@ -24,14 +25,28 @@ from probgraph.inference.target import ProposeStart, Target, find_start
 from probgraph.inference.tempering import ladder as ladders
 from probgraph.inference.tempering.chain import Plan, TemperingBuffer, TemperingChain, Warmup
 from probgraph.inference.tempering.evidence import estimate_evidence
-from probgraph.inference.tempering.kernel import Counts, Ladder, Records, Rungs, TemperingKernel
+from probgraph.inference.tempering.kernel import (
+    SCANS,
+    Counts,
+    Ladder,
+    Records,
+    Rungs,
+    TemperingKernel,
+)
 from probgraph.inference.tempering.path import PathDensity
+from probgraph.inference.tempering.peaks import MAX_DENSE_SIZE, Peak, count_missed, find_peaks
+from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.variables import Imputed
 
 if TYPE_CHECKING:
     from probgraph.inference.checkpoint.schema import Schema
 
-MAX_DENSE_SIZE = 2 * MAX_LOW_RANK  # the largest at which every rung gets a dense metric unasked
+SEARCH_ROUND, MODE_STARTS = (
+    4,
+    64,
+)  # the round after which peaks are sought, and from how many points
 FIRST_DEPTH = 4  # deep trees are wasted on a poor metric, so the limit rises round by round
+LAST_STEP_FACTOR = 0.6  # shorter steps on one rung cost little, and spare the draws divergences
 MIN_KEPT_MOVES = 256  # of each rung, over all chains
 
 
@@ -54,7 +69,10 @@ class TemperingSampler(ThreadedSampler):
         self.warmup = Warmup(ladders.first_ladder(self.size, density.centring.size))
         self.kernel = TemperingKernel(density, settings.max_tree_depth, self._form, on_compile)
         self.kernel.set_ladder(self.warmup.ladder)
-        self._joint = xla.compile_function(target.evaluate, np.zeros(self.size), target.data)
+        function, data, self._components = density.components()
+        with xla.double_precision():
+            self._data = jax.device_put(data)
+        self._joint = xla.compile_function(function, np.zeros(self.size), self.centring, 0.0, data)
 
     @property
     def centring(self) -> np.ndarray:
@@ -66,9 +84,8 @@ class TemperingSampler(ThreadedSampler):
         return TEMPERING
 
     def evaluate(self, points: np.ndarray, centring: np.ndarray) -> np.ndarray:
-        """A row of the joint log density and its gradient for each point."""
-        data = self._target.data._replace(centring=centring)
-        return np.array([np.append(*self._joint(point, data)) for point in points])
+        """A row of the joint log density and its gradient for each point. The centring is 0."""
+        return np.column_stack(self._evaluate_component(0, points))
 
     def start(self) -> None:
         self.chains = [
@@ -84,7 +101,7 @@ class TemperingSampler(ThreadedSampler):
     def make_buffer(self, positions: np.ndarray, plan: Plan) -> TemperingBuffer:
         rungs, count = self.kernel.rungs, len(positions)
         memory.require(
-            8 * rungs * (8 * count + 8 * min(plan.kept_moves, count) * self.size),
+            64 * SCANS * rungs * (count + min(plan.kept_moves, count) * self.size),  # with copies
             f"A chain of {count:,} draws on {rungs} rungs",
             "Take fewer draws, or use narrower priors, which need fewer rungs.",
         )
@@ -95,7 +112,8 @@ class TemperingSampler(ThreadedSampler):
 
     def warm_up(self, run: Run) -> None:
         settings = self.settings
-        kept = math.ceil(max(MIN_KEPT_MOVES, 4 * max_rank(self.size, self._form)) / settings.chains)
+        moves = max(MIN_KEPT_MOVES, 4 * max_rank(self.size, self._form))
+        kept = math.ceil(moves / (SCANS * settings.chains))
         while not (state := self.warmup).is_done:
             self.kernel.set_ladder(state.ladder)
             length = ladders.tuning_length(
@@ -124,10 +142,12 @@ class TemperingSampler(ThreadedSampler):
             "gradient_count": self.warmup.gradients + int(counts.gradients.sum()),
             "target_accept": self.settings.target_accept,
             "max_tree_depth": self.settings.max_tree_depth,
+            "imputed": json.dumps([x.name for x in variables_of(self._density.model, Imputed)]),
             "rungs": len(ladder.betas),
             "inverse_temperatures": ladder.betas,
             "swap_rates": 1 - ladders.rejection_rates(ladder.betas, log_likelihoods),
             "round_trips": int(counts.round_trips.sum()),
+            "unvisited_peaks": count_missed(ladder.peaks, records.positions.reshape(-1, self.size)),
         }
         try:
             log_ratio, error = estimate_evidence(ladder.betas, log_likelihoods, counts)
@@ -138,15 +158,26 @@ class TemperingSampler(ThreadedSampler):
             info.update(log_evidence=log_ratio - log_mass, log_evidence_error=error)
         return Chains(records.positions, self.centring, sample_stats(records.table), info)
 
+    def _evaluate_component(self, k: int, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Log densities, which are minus infinity unless all is finite, and their gradients."""
+        lp, gradients = np.empty(len(points)), np.empty(points.shape)
+        for i, point in enumerate(points):
+            lp[i], gradients[i] = self._joint(point, self.centring, float(k), self._data)
+        return np.where(np.isfinite(lp) & np.isfinite(gradients).all(1), lp, -np.inf), gradients
+
+    def _uncentre(self, points: np.ndarray) -> np.ndarray:
+        """Rows in the coordinates of the model as it was written, in those of a stored point."""
+        if (recentring := self._target.recentring) is None:
+            return points
+        return recentring.convert(points, self._target.data.centring, self.centring)[0]
+
     def _first_rungs(self, chain: int) -> Rungs:
         """The same point on every rung: the first that is proposed where all is finite."""
         rng, target = np.random.default_rng(self.seeds[chain]), self._target
-        centred = target.data.centring
 
         def place(start: np.ndarray) -> np.ndarray | None:
-            if target.recentring is not None:
-                (start,), _ = target.recentring.convert(start[None], centred, self.centring)
-            return start if np.isfinite(self.evaluate(start[None], self.centring)).all() else None
+            rows = self._uncentre(start[None])
+            return rows[0] if np.isfinite(self.evaluate(rows, self.centring)).all() else None
 
         propose = functools.partial(self._propose_start, chain, rng)
         start = find_start(propose, place, target.explain_nonfinite, f"chain {chain}")
@@ -174,13 +205,14 @@ class TemperingSampler(ThreadedSampler):
         betas, tuning_from, points_from = ladders.place_rungs(
             old.betas, rejections, log_likelihoods[..., 0]
         )
-        moves = records.moves.reshape(-1, *records.moves.shape[2:])
+        moves = records.moves.reshape(-1, *records.moves.shape[3:])
         with serial_blas():
             fits = {k: self._fit_rung(k, moves[:, k + 1]) for k in {*tuning_from.tolist()}}
+            peaks = self._find_peaks() if self.warmup.rounds == SEARCH_ROUND else old.peaks
         metrics, centrings, speedups = zip(*(fits[k] for k in tuning_from))
         is_settled = rejections.max() < ladders.MAX_REJECTION
         is_settled &= np.quantile(speedups, 0.8, method="higher") < ladders.MAX_SPEEDUP
-        ladder = Ladder(betas, metrics, np.array(centrings))
+        ladder = Ladder(betas, metrics, np.array(centrings), peaks)
         self.warmup = self.warmup._replace(ladder=ladder, is_settled=bool(is_settled))
 
         log_steps = self._mean_log_steps()[1:][tuning_from]
@@ -209,8 +241,19 @@ class TemperingSampler(ThreadedSampler):
             metric = old if self._form == "unit" else Metric.diagonal(metric.scale * stretch)
         return metric, centring, speedup
 
+    def _find_peaks(self) -> tuple[Peak, ...]:
+        """Climb from the chains' draws, from some points of hotter rungs, and from the prior."""
+        count, disperse = self.settings.mode_starts, self._target.disperse
+        if not (count := MODE_STARTS if count is None else count) or disperse is None:
+            return ()
+        rng = np.random.default_rng(self.settings.seed)
+        hotter = rng.permutation(np.concatenate([x.rungs.positions[1:-1] for x in self.chains]))
+        starts = [self.positions(), hotter[: count // 2], self._uncentre(disperse(rng, count))]
+        return find_peaks(self._evaluate_component, self._components, np.concatenate(starts), rng)
+
     def _finish(self) -> None:
         log_steps = self._mean_log_steps()
+        log_steps[-1] += math.log(LAST_STEP_FACTOR)
         for chain in self.chains:
             chain.rungs = chain.rungs._replace(log_steps=log_steps)
         self.warmup = self.warmup._replace(is_done=True)

@@ -10,10 +10,16 @@ from probgraph.inference.mcmc.kernels.metric import Metric
 from probgraph.inference.mcmc.storage import threaded_chains
 from probgraph.inference.tempering.chain import Snapshot, Warmup
 from probgraph.inference.tempering.kernel import Ladder, Rungs
+from probgraph.inference.tempering.peaks import Peak
 
 _METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
+_PEAK = Record(Peak, centre="centre", shape=("shape", _METRIC), log_mass="log_mass")
 _LADDER = Record(
-    Ladder, inverse_temperatures="betas", metrics=("metrics", Many(_METRIC)), centrings="centrings"
+    Ladder,
+    inverse_temperatures="betas",
+    metrics=("metrics", Many(_METRIC)),
+    centrings="centrings",
+    peaks=("peaks", Many(_PEAK)),
 )
 _RUNGS = Record(
     Rungs,
