@@ -45,7 +45,7 @@ def test_every_sampler_has_a_checkpoint():
     kept = {x["metadata"]["settings"]["sampler"] for x in headers() if "sampler" in x["kind"]}
     # NumPyro's sampler takes no checkpoint.
     vectorized = {f"vectorized {x}" for x in SAMPLERS if x not in ("slice", "tempering", "numpyro")}
-    assert kept == set(THREADED_SAMPLERS) | vectorized | {"nested", "particle_mcmc"}
+    assert kept == set(THREADED_SAMPLERS) | vectorized | {"nested", "particle_mcmc", "tempering"}
 
 
 def test_no_fixture_names_a_folder_of_its_maker():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 import probgraph as pg
 from probgraph.experiments.tasks.runs import Stats
@@ -99,11 +100,19 @@ def _loo_differences(entries: Mapping[str, Entry]) -> dict[str, Stats]:
     }
 
 
+def _load_evidence(folder: Path) -> Any:
+    """A fit's nested result, or else its tempered one."""
+    if (folder / NESTED_FILE).exists():
+        return pg.NestedResult.load(folder / NESTED_FILE)
+    with xr.open_datatree(folder / "posterior.nc", engine="h5netcdf") as saved:
+        return saved.load()
+
+
 def _bayes_factors(entries: Mapping[str, Entry]) -> dict[str, Stats]:
     folders = {name: x.folder for name, x in entries.items() if "log_evidence" in x.stats}
     if len(folders) < 2:
         return {}
-    runs = {name: pg.NestedResult.load(folder / NESTED_FILE) for name, folder in folders.items()}
+    runs = {name: _load_evidence(folder) for name, folder in folders.items()}
     with warnings.catch_warnings(action="ignore", category=pg.SamplingWarning):  # given already
         try:
             return dict(pg.compare_evidence(runs).to_dict("index"))

@@ -83,6 +83,8 @@ class ModelFit:
             diverging := inference_data.group_arrays(idata, "sample_stats").get("diverging")
         ) is not None:
             self.stats["divergences"] = int(diverging.sum())
+        if "log_evidence_error" in idata.attrs:
+            self.stats |= {x: idata.attrs[x] for x in ("log_evidence", "log_evidence_error")}
         if inference_data.group_arrays(idata, "log_likelihood"):
             self._cross_validate()
 

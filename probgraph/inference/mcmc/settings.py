@@ -73,7 +73,7 @@ class Settings:
         unused = [] if self.sampler == "hmc" else ["leapfrog_steps"]
         unused += [] if self.uses_gradient else ["target_accept", "max_tree_depth", "step_size"]
         unused += ["step_size"] if self.sampler == "tempering" else []  # each rung has its own
-        unused += [] if self.sampler in ("nuts", "hmc", "chees") else ["mode_starts"]
+        unused += ["mode_starts"] if self.sampler in ("slice", "numpyro") else []
         for name in unused:
             if getattr(self, name) != getattr(Settings, name):
                 raise ValueError(f"{name} has no meaning for sampler={self.sampler!r}")

@@ -13,6 +13,7 @@ from probgraph.inference.checkpoint.schema import Record, join_arrays, split_arr
 from probgraph.inference.mcmc import storage
 from probgraph.inference.nested.checkpointing import NESTED
 from probgraph.inference.smc.sampling import PARTICLE_MCMC
+from probgraph.inference.tempering.storage import TEMPERING
 from tests.blocks import ROOT
 
 SCHEMAS = {
@@ -22,6 +23,7 @@ SCHEMAS = {
     "vectorized": storage.VECTORIZED,
     "particle_mcmc": PARTICLE_MCMC,
     "nested": NESTED,
+    "tempering": TEMPERING,
 }
 
 

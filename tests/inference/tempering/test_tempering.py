@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shutil
 import warnings
 
 import numpy as np
@@ -17,7 +18,7 @@ from probgraph.inference.tempering import ladder, peaks
 from probgraph.inference.tempering.chain import TemperingBuffer
 from probgraph.inference.tempering.evidence import estimate_evidence
 from probgraph.inference.tempering.kernel import Counts, TemperingKernel
-from tests.inference.checkpoint.cases import assert_same
+from tests.inference.checkpoint.cases import STORED, assert_same
 
 slow = pytest.mark.slow(optimised=False)
 
@@ -250,6 +251,19 @@ def test_draws_depend_on_neither_threads_nor_interruptions(tmp_path, monkeypatch
     )
     with pytest.raises(pg.CheckpointError, match="another model"):
         temper(normal_means(prior=3.1)[0], checkpoint=path, **options)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*another machine or release:RuntimeWarning")
+def test_a_stored_run_keeps_its_draws_and_goes_on(tmp_path):
+    """The early file is from a round of warm-up after the search for peaks."""
+    (model, exact), options = two_widths(2, 0.3, is_hidden=True), {"chains": 2, "warmup": 120}
+    early, finished = (
+        shutil.copy(STORED / "v3" / f"tempering-{x}.npz", tmp_path) for x in ("early", "finished")
+    )
+    found = temper(model, draws=10, checkpoint=finished, **options)
+    assert found.attrs["log_evidence"] == pytest.approx(-4.715967714479467, rel=1e-9)
+    assert_evidence(temper(model, checkpoint=early, **options), exact)
 
 
 @slow
