@@ -55,7 +55,7 @@ class TemperingBuffer(DrawBuffer):
         count, size = positions.shape
         _, *shapes, move_shape = record_shapes(rungs, size)
         moves = np.zeros((min(plan.kept_moves, count), *move_shape))
-        self.records = Records(positions, *(np.zeros((count, *x)) for x in shapes), moves)
+        self.records = Records._make([positions, *(np.zeros((count, *x)) for x in shapes), moves])
         super().__init__(**self.records._asdict())
 
     def append(self, records: Records, rungs: Rungs) -> None:

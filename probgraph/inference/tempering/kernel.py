@@ -284,4 +284,4 @@ def _swap(
         both = lax.dynamic_slice_in_dim(rows, k, 2)
         return lax.dynamic_update_slice_in_dim(rows, jnp.where(is_accepted, both[::-1], both), k, 0)
 
-    return Rungs(*map(exchange, rungs[:3]), *rungs[3:])
+    return Rungs._make([*map(exchange, rungs[:3]), *rungs[3:]])

@@ -198,9 +198,8 @@ def test_jumps_bring_in_a_mode_that_the_hot_rungs_never_hold():
 @pytest.mark.long
 def test_the_evidence_of_a_regression_in_100_dimensions():
     model, exact = regression()
-    idata = temper(model, draws=100, warmup=100)
-    print(idata.attrs, exact)
-    assert_evidence(idata, exact, max_error=0.5)
+    idata = temper(model, draws=200, warmup=200)
+    assert_evidence(idata, exact, max_error=0.4)
 
 
 @pytest.mark.long
@@ -217,7 +216,6 @@ def test_the_scatter_over_seeds_is_the_quoted_error(make, options):
     runs = [temper(model, seed=seed, **options).attrs for seed in range(30)]
     misses = np.array([x["log_evidence"] - exact for x in runs])
     error = np.mean([x["log_evidence_error"] for x in runs])
-    print(misses.mean(), np.sqrt(np.mean(misses**2)), error)
     assert 0.7 < np.sqrt(np.mean(misses**2)) / error < 1.4
     assert abs(misses.mean()) < 4 * error / np.sqrt(30)
 
