@@ -112,7 +112,8 @@ def forecast_counts(
     idata = (fit or approximate)(model)
     posterior = [np.concatenate(idata["posterior"][x].to_numpy()) for x in ("coefficient", "noise")]
     chosen = np.resize(rng.permutation(len(posterior[0])), draws)
-    counts, growth = _draw(table, features, steps, *(x[chosen] for x in posterior), shortfall, rng)
+    coefficient, noise = (x[chosen] for x in posterior)
+    counts, growth = _draw(table, features, steps, coefficient, noise, shortfall, rng)
     if table.population is not None:
         counts = np.minimum(counts, np.floor(table.population.fillna(np.inf).to_numpy(float)))
 
