@@ -92,7 +92,7 @@ _NESTED: Renames = {
     "answers": "likelihood_cache",
 }
 
-_NO_SURVEY = {
+_NO_SURVEY: dict[str, Any] = {
     "modes": [],
     "candidates": [],
     **dict.fromkeys(["strays", "trials", "wasted_draws", "searches", "gradient_count"], 0),

@@ -12,7 +12,6 @@ import numpy as np
 from probgraph.imports import importing
 from probgraph.inference.mcmc.adaptation import covariance
 from probgraph.inference.mcmc.adaptation.covariance import SliceWarmupState
-from probgraph.inference.mcmc.adaptation.warmup import sampling_plan, warm_up
 from probgraph.inference.mcmc.backends.threads import (
     HamiltonianBuffer,
     HamiltonianChain,
@@ -30,6 +29,7 @@ from probgraph.inference.mcmc.modes.mixing import ModeMixing
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import DrawPlan, WarmupState
 from probgraph.inference.mcmc.threaded import ThreadedSampler
+from probgraph.inference.mcmc.warmup import sampling_plan, warm_up
 from probgraph.inference.run import Chains, Run
 from probgraph.inference.target import ProposeStart, Target, find_start
 
@@ -151,7 +151,7 @@ class HamiltonianSampler(_KernelSampler):
         for chain, buffer in zip(self.chains, buffers):
             buffer.snapshot = buffer.snapshot or chain.snapshot()
         run.set_state(lambda: {"warmup": warmup, "chains": [x.save() for x in buffers]})
-        for number, (positions, table) in self._modes.draws(self.draws(), count):
+        for number, (positions, table) in self._modes.draws(self.draws(), count, self.plan):
             for buffer, position, stats in zip(buffers, positions, table):
                 buffer.positions[number], buffer.table[number] = position, stats
                 buffer.count, buffer.snapshot = (

@@ -13,7 +13,6 @@ import numpy as np
 
 from probgraph.core.runtime import callbacks, devices, xla
 from probgraph.imports import importing
-from probgraph.inference.mcmc.adaptation.warmup import sampling_plan, warm_up
 from probgraph.inference.mcmc.backends.layout import Layout
 from probgraph.inference.mcmc.backends.vectorized import (
     VectorizedBuffer,
@@ -25,6 +24,7 @@ from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
 from probgraph.inference.mcmc.modes.mixing import ModeMixing
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState
+from probgraph.inference.mcmc.warmup import sampling_plan, warm_up
 from probgraph.inference.run import Chains, Run, Sampler
 from probgraph.inference.target import START_ATTEMPTS, ProposeStart, Target, no_start_error
 
@@ -123,8 +123,9 @@ class VectorizedSampler(Sampler):
         run.set_state(
             lambda: {"warmup": warmup, "gradient_count": gradients, "draws": _filled(buffer)}
         )
+        plan = sampling_plan(warmup, self._settings)
         if self._modes.are_several:
-            for number, (positions, table) in self._modes.draws(self.draws(), count):
+            for number, (positions, table) in self._modes.draws(self.draws(), count, plan):
                 buffer.positions[:, number], buffer.table[:, number] = positions, table
                 buffer.counts = buffer.counts + 1
                 run.report(int(buffer.counts.sum()))
@@ -132,7 +133,7 @@ class VectorizedSampler(Sampler):
         last = buffer.positions[np.arange(self.chain_count), buffer.counts - 1]
         positions = np.where(buffer.counts[:, None] > 0, last, warmup.chains.positions)
         chains = warmup.chains._replace(positions=positions)
-        self._fill(run, chains, buffer, sampling_plan(warmup, self._settings))
+        self._fill(run, chains, buffer, plan)
 
     def positions(self) -> np.ndarray:
         return self._warmup.chains.positions

@@ -51,8 +51,8 @@ def disperse(density: Density, given: Values, rng: np.random.Generator, count: i
 
     Each latent is scattered about the middle of its prior, given the middles of earlier ones. Half
     of the rows reach as far as the prior does. The others reach less far, down to 1, since most of
-    a vague prior is no use. A mixture's components are too narrow to be hit by chance, so some
-    rows are at their middles.
+    a vague prior is no use. A mixture's components are too narrow to be hit by chance, so half
+    of the rows are at their middles.
     """
     values, parts = dict(given), []
     shares = np.minimum(rng.uniform(0, 2, count), 1)
@@ -67,8 +67,10 @@ def disperse(density: Density, given: Values, rng: np.random.Generator, count: i
             )
             reach = spread / np.maximum(spread, 1) ** (1 - shares.reshape(-1, *[1] * middle.ndim))
             rows = middle + reach * rng.normal(size=reach.shape)
-            for i, landmark in zip(rng.permutation(count), evaluate(block.landmarks, values)):
-                rows[i] = landmark
+            if landmarks := evaluate(block.landmarks, values):
+                choices = rng.integers(2 * len(landmarks), size=count)
+                for k, landmark in enumerate(landmarks):
+                    rows[choices == k] = landmark
         if block.value in density.parents:
             (values[block.value],) = evaluate([block.forward], values | {block.free: middle})
         parts.append(rows.reshape(count, -1))

@@ -16,7 +16,6 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from probgraph.core.runtime import devices, processes, xla
-from probgraph.inference.mcmc.adaptation.warmup import MAX_POOLED_DRAWS, STRAGGLERS
 from probgraph.inference.mcmc.backends.layout import Layout
 from probgraph.inference.mcmc.kernels.asynchronous import (
     TICKS_PER_TEST,
@@ -43,6 +42,7 @@ from probgraph.inference.mcmc.kernels.yeo_johnson import (
 )
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import AdaptedState, DrawPlan, WarmupState, Window, limit_blas
+from probgraph.inference.mcmc.warmup import MAX_POOLED_DRAWS, STRAGGLERS
 from probgraph.inference.target import Target
 
 CHUNK_SECONDS = 0.25  # how long progress and Ctrl-C may have to wait

@@ -232,7 +232,7 @@ def _chunk(
             step_size, controls.jitter, _split(read(uniforms, tick))[FOR_JITTER]
         )
         momentum, zero = read(momenta, draw), lax.full_like(tree.proposal.gradient, 0)
-        unknown = tree.proposal._replace(position=momentum, gradient=zero, lp=np.float64(-np.inf))
+        unknown = tree.proposal._replace(position=momentum, gradient=zero, lp=lax.full((), -np.inf))
         proposal, momentum = choose(
             controls.probing > 0, (unknown, zero), (tree.proposal, momentum)
         )

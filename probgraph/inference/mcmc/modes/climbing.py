@@ -62,9 +62,9 @@ def climb(
     """
     lp, gradients = evaluate(starts)
     ends = Peaks(starts.copy(), lp.copy(), np.zeros(len(lp)), np.zeros(len(lp), bool))
-    rows = np.flatnonzero(np.isfinite(lp))
+    rows: np.ndarray = np.flatnonzero(np.isfinite(lp))
     x, lp, radius = starts[rows], lp[rows], np.broadcast_to(first_step, lp.shape)[rows]
-    variance, failures = np.ones(len(rows)), np.zeros(len(rows))
+    variance, failures = np.ones_like(lp), np.zeros_like(lp)
     pairs: deque[tuple[np.ndarray, np.ndarray, np.ndarray]] = deque(maxlen=MEMORY)
     with np.errstate(all="ignore"):
         g = metric.whiten_gradient(gradients[rows])

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from probgraph.inference.mcmc.adaptation.warmup import sampling_plan
 from probgraph.inference.mcmc.modes.jumps import Jumps, burn_in
 from probgraph.inference.mcmc.settings import Settings
-from probgraph.inference.mcmc.state import Backend, WarmupState, limit_blas
+from probgraph.inference.mcmc.state import Backend, DrawPlan, WarmupState, limit_blas
 from probgraph.inference.run import Chains
 from probgraph.inference.target import Target
 
@@ -33,13 +32,13 @@ class ModeMixing:
         self.are_several = len(self._modes) > 1
 
     def draws(
-        self, earlier: np.ndarray, count: int
+        self, earlier: np.ndarray, count: int, plan: DrawPlan
     ) -> Iterator[tuple[int, tuple[np.ndarray, np.ndarray]]]:
         """Go on from the `earlier` draws (chain, draw, size) to `count`, with a jump in each.
 
         It yields each draw's number, with the chains' positions and their rows of `DrawStats`.
         """
-        done, plan = earlier.shape[1], sampling_plan(self._warmup, self._settings)
+        done = earlier.shape[1]
         start = np.array(earlier[:, -1] if done else self._warmup.chains.positions)
         plan = plan._replace(first_draw=plan.first_draw + done)
         with limit_blas(self._backend, self._target.size):

@@ -106,7 +106,7 @@ def _screen(
         lp[rows], gradients[rows] = evaluate(points[rows])
     points, uphill = points[lp > floor], _unit(shape.whiten_gradient(gradients[lp > floor]))
     cosines = [np.sum(uphill * _unit(shape.whiten(anchor - points)), axis=1) for anchor in anchors]
-    scores = np.max(cosines, axis=0)
+    scores = np.nan_to_num(np.max(cosines, axis=0), nan=-1.0)  # no gradient leads nowhere
     scores[: count // 2] = -np.inf
     return points[np.argsort(scores, kind="stable")[:count]]
 

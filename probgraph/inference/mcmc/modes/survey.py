@@ -37,7 +37,7 @@ from probgraph.inference.target import Target
 POLISH_STEPS, POLISH_TOLERANCE = 500, 1e-6
 MAX_SEARCHES, MAX_MODES, MAX_TRIALS = 4, 12, 32
 MIN_TRIAL_COST, MAX_WASTED_DRAWS = 40, 160  # of each chain, on candidates that came to nothing
-NEGLIGIBLE_LOG_MASS = 12.0
+SLIGHT_LOG_MASS, NEGLIGIBLE_LOG_MASS = 6.0, 12.0  # below that of the heaviest mode
 MIN_STAY, MIN_STAY_SHARE = 3, 0.2  # of a window, for chains in a mode of their own
 PATIENCE = 75  # draws before a chain counts as a stray, or an unexplored region as empty
 _STREAM = 2  # keeps these random numbers apart from others of the same seed
@@ -107,24 +107,38 @@ class Surveyor:
             return self._count(state)
         found = chains.positions[np.unique(leaders[is_stray])]
         found, _ = self._convert(found, chains, _as_written(chains))
-        survey = survey._replace(
-            candidates=(*found, *survey.candidates), strays=survey.strays + len(found)
-        )
+        if survey.origin is None:
+            survey = survey._replace(
+                candidates=(*found, *survey.candidates), strays=survey.strays + len(found)
+            )
+        else:  # these may wait their turn, or else each region could give rise to more
+            survey = survey._replace(candidates=(*survey.candidates, *found))
         chains = rules.copy_chains(chains, is_stray, leaders == highest)
         return self._count(state._replace(chains=chains, survey=survey))
 
     def judge(self, state: WarmupState, window: Window) -> WarmupState:
-        """Give up a candidate as soon as a window shows that it holds no mass."""
-        lp, size = window.stats.lp, self._target.size
-        is_moving = rules.are_climbing(lp, size) | rules.are_climbing(-lp, size)
-        if state.survey.origin is None or is_moving.mean() > 0.25:
+        """Give up a candidate as soon as a window shows that it holds no mass.
+
+        The search also finds funnels' necks, where chains never mix and so can show nothing. Those
+        are given up on a guess at their mass. A region that a chain strayed to never is.
+        """
+        survey, lp, size = state.survey, window.stats.lp, self._target.size
+        if survey.origin is None:
             return state
-        if not (state.draws >= PATIENCE or regions.is_explored(window)):
+        mode, is_explored = (
+            regions.mode_of(state.chains, window, state.draws),
+            regions.is_explored(window),
+        )
+        is_rising, is_falling = (rules.are_climbing(x, size).mean() > 0.25 for x in (lp, -lp))
+        if is_rising or not (is_explored or state.draws >= PATIENCE):
             return state
-        mode = regions.mode_of(state.chains, window, state.draws)
-        if not self._is_empty(mode, state.survey.modes):
-            return self._count(state)
-        return self._abandon(state._replace(survey=self._climb_on(state.survey, mode)))
+        if not is_falling and self._is_empty(mode, survey.modes):
+            return self._abandon(state._replace(survey=self._climb_on(survey, mode)))
+        best = survey.modes[0]
+        is_hopeless = survey.searches and not is_explored and state.draws >= best.warmup_draws / 3
+        if is_hopeless and regions.log_mass(mode) < regions.log_mass(best) - NEGLIGIBLE_LOG_MASS:
+            return self._abandon(state)
+        return self._count(state)
 
     def keep(self, state: WarmupState, window: Window) -> WarmupState:
         """Add the region in which a warm-up has ended to the modes, and drop any that are empty."""
@@ -138,22 +152,27 @@ class Surveyor:
                 survey = self._climb_on(survey, lighter)
         if survey.modes and len(modes) > 1 and self._jumps(modes).spectral_gap() < 1e-3:
             survey = survey._replace(wasted_draws=survey.wasted_draws + state.draws)
-        survey = survey._replace(modes=tuple(modes), has_searched=False)
+        survey = survey._replace(modes=tuple(modes))
         if any(each is mode for each in modes):
+            is_heavy = regions.log_mass(mode) > regions.log_mass(modes[0]) - SLIGHT_LOG_MASS
+            survey = survey._replace(has_searched=survey.has_searched and not is_heavy)
             survey = self._drop_candidates(survey, mode.chains, self._anchor(mode))
         return self._count(state._replace(survey=survey, phase="search"))
 
     def next_candidate(self, state: WarmupState, plan: DrawPlan) -> WarmupState:
         """Begin the warm-up at the next candidate, or else end it. `plan` is that of sampling."""
         survey = state.survey
-        has_effort = survey.wasted_draws < MAX_WASTED_DRAWS
-        if has_effort and not survey.candidates and not survey.has_searched:
+        if not (survey.has_searched or _has_candidate(survey)):
             survey = self._search(state)
         earlier = state.earlier_draws + state.draws
-        if not (survey.strays or (survey.candidates and has_effort)):
+        if not _has_candidate(survey):
             return self._conclude(state._replace(survey=survey), plan)
         if len(survey.modes) >= MAX_MODES or survey.trials >= MAX_TRIALS:
-            return self._conclude(state._replace(survey=survey._replace(is_complete=False)), plan)
+            # The most promising came first, so the rest are of no account if the last ones were.
+            masses = [*map(regions.log_mass, survey.modes)]
+            is_complete = np.sum(np.less(masses, max(masses) - SLIGHT_LOG_MASS)) > len(masses) / 3
+            survey = survey._replace(is_complete=bool(is_complete) and not survey.strays)
+            return self._conclude(state._replace(survey=survey), plan)
 
         origin, *others = survey.candidates
         common = survey.modes[0].chains._replace(transform=None)
@@ -167,7 +186,7 @@ class Surveyor:
         count = self._settings.chains
         chains = AdaptedState.at(np.tile(position, (count, 1)), common.centring)
         chains = self._place(chains, chains.positions)
-        if chains.gradients is None or not np.isfinite(chains.lp).all():
+        if chains.lp is None or chains.gradients is None or not np.isfinite(chains.lp).all():
             return self._count(state._replace(survey=survey))
         if self._settings.metric != "unit":
             scale = survey.modes[0].shape.scale
@@ -198,7 +217,9 @@ class Surveyor:
             self._rng(state),
         )
         found, _ = self._convert(found, common, _as_written(common))
-        return survey._replace(candidates=tuple(found), searches=survey.searches + 1)
+        return survey._replace(
+            candidates=tuple(found), searches=survey.searches + 1, wasted_draws=0
+        )
 
     def _conclude(self, state: WarmupState, plan: DrawPlan) -> WarmupState:
         """Leave the chains tuned to the only mode, or let them jump until they have mixed."""
@@ -318,6 +339,10 @@ class Surveyor:
     def _rng(self, state: WarmupState) -> np.random.Generator:
         key = _STREAM, state.survey.searches, state.earlier_draws + state.draws
         return np.random.default_rng(np.random.SeedSequence(self._settings.seed, spawn_key=key))
+
+
+def _has_candidate(survey: Survey) -> bool:
+    return bool(survey.strays or (survey.candidates and survey.wasted_draws < MAX_WASTED_DRAWS))
 
 
 def _as_written(chains: AdaptedState) -> AdaptedState:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from probgraph.inference.mcmc.adaptation.warmup import sampling_plan, warm_up
 from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.state import AdaptedState, WarmupState, Window
+from probgraph.inference.mcmc.warmup import sampling_plan, warm_up
 from probgraph.inference.target import Target
 
 SCALES = np.array([0.01, 1, 100])
