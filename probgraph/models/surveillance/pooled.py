@@ -17,6 +17,7 @@ from probgraph.imports import importing
 from probgraph.inference.optimize import laplace
 from probgraph.models.surveillance.features import PREDICTORS, Features, features_of
 from probgraph.models.surveillance.nowcasts import nowcast
+from probgraph.models.surveillance.reporting import NEGLIGIBLE
 from probgraph.models.surveillance.result import CountForecast
 from probgraph.models.surveillance.table import CountTable
 from probgraph.models.surveillance.trends import period_in_weeks, upper_limits
@@ -215,7 +216,7 @@ def _training_rows(table: CountTable, features: Features, leads: np.ndarray) -> 
     lower = np.where(used & (least > 0), _change(least - 0.5, expected), -1e3 * (1 + 1 / expected))
     reporting = (features.weeks_unseen == 0).sum(1)[origin]
     repeats = leads[:, None] * (1 + CORRELATION * (reporting - 1))
-    weight = used * max(len(cells) / size, 1) / repeats
+    weight = used * max(len(cells) / size, 1) / repeats + NEGLIGIBLE
     known = features.predictors[origin, place], features.volatility[origin, place]
     return [*known, expected, lower, upper, weight]
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 DEGREES_OF_FREEDOM = 4
 MIN_SIZE = 0.001  # of a revision, since counts that never change would have a scale of zero
 HALF_LIFE = 70  # days
+NEGLIGIBLE = 1e-30  # the weight of padding, since zeros are simplified to another program
 MIN_MISSED = 20  # a zero that grew to this much was a missed report, and not a small count
 
 
@@ -83,14 +84,16 @@ def reporting_delays(table: CountTable) -> Model:
     A count y that is a periods old in publication k, for place p, ends as N, with
 
         log((N + ½) / (y + ½)) ~ StudentT(4, m, s)
-        m = typical[a] (common[a] + lag[p] + drift[k] + weekday[k, a])
+        m = typical[a] (common[a] + lag[a, p] + drift[k, a] + weekday[k, a])
         s² = (spread[a]² + 0.2²) local[a, p]² + small typical[a] / level
 
     This is a chain ladder on the log scale, and m may be negative, for corrections. `typical` and
     `local` are the mean sizes of the revisions, which set the units, and `level` is the mean count.
     `weekday` is that of the publication, for daily counts. Delays change, so `drift` is a random
-    walk, and a publication's weight in the likelihood halves every ten weeks. Each count in a
-    snapshot is compared with today's, less what that has still to gain, so any gaps are allowed.
+    walk, and a publication's weight in the likelihood halves every ten weeks. `lag` and `drift`
+    each have a part for all ages, and a part for the first report alone, which depends most on a
+    deadline. Each count in a snapshot is compared with today's, less what that has still to gain,
+    so any gaps are allowed.
 
     `remaining` and `remaining_scale`, of shape (age, place), are m and s for today's counts.
     """
@@ -112,11 +115,12 @@ def reporting_delays(table: CountTable) -> Model:
     local = m.data("local", by_place, dims=cells[1:])
 
     common = m.latent("common", dist.Normal(0, 3), dims="age")
-    lag = m.latent("lag", dist.StudentT(4, 0, 0.5), dims="place")
+    scope = np.array([age >= 0, age == 0], float)  # the first report also has its own lag and drift
+    lag = scope.T @ m.latent("lag", dist.StudentT(4, 0, 0.5), shape=(2, table.counts.shape[1]))
     weeks = np.minimum(-np.diff(seen.days) / 7, 8)
     since = np.triu(np.tile(np.sqrt(weeks), (len(seen.days), 1)))
-    shocks = m.latent("shocks", dist.Normal(0, 0.1), shape=len(weeks))
-    common += (m.data("since", since) @ shocks)[:, None]
+    shocks = m.latent("shocks", dist.Normal(0, 0.1), shape=(len(weeks), 2))
+    common += m.data("since", since) @ shocks @ scope
     if table.every == 1:  # the first four ages have their own weekday effects, and the rest share
         weekday = m.latent("weekday", dist.ZeroSumNormal(0.5, 7), shape=(5, 7))[np.minimum(age, 4)]
         common += m.data("days_ago", np.eye(7)[seen.days % 7]) @ weekday.T
@@ -136,7 +140,8 @@ def reporting_delays(table: CountTable) -> Model:
     share = pg.sqrt(1 - 0.9 * (pg.concatenate([typical, [0.0]])[now] / typical) ** 2)[:, :, None]
     law = dist.StudentT(DEGREES_OF_FREEDOM, mean, share * scale)
     terms = law.log_prob(m.data("revision", revision, dims=cells))
-    m.factor("revisions", pg.sum(m.data("weight", seen.weights, dims=cells) * terms))
+    weight = m.data("weight", seen.weights + NEGLIGIBLE, dims=cells)
+    m.factor("revisions", pg.sum(weight * terms))
     return m
 
 

@@ -87,10 +87,13 @@ def weekly_table(shares_of, rng):
     ("shares_of", "skipped"),
     [
         (lambda week, place: geometric(0.6 + 0.02 * place), []),
+        (lambda week, place: [0.6 + 0.02 * place, 0.9, 0.97], []),
+        (lambda week, place: geometric(0.55 if week < 22 else 0.75), []),
+        (lambda week, place: [0.55 if week < 22 else 0.75, 0.9, 0.97], []),
         (lambda week, place: [0.7, 0.9, 0.97], [1, 2, 5, 6, 7, 11, 13]),
         (lambda week, place: [1.2, 1.05, 1.01], []),
     ],
-    ids=["places differ", "gaps", "corrections"],
+    ids=["places", "places' first week", "change", "first week's change", "gaps", "corrections"],
 )
 def test_snapshots_show_what_is_still_to_come(shares_of, skipped):
     table, final = weekly_table(shares_of, np.random.default_rng(0))
@@ -102,11 +105,13 @@ def test_snapshots_show_what_is_still_to_come(shares_of, skipped):
 
 
 @pytest.mark.slow(optimised=False)
-def test_most_of_a_recent_change_in_the_delays_is_followed():
-    rng = np.random.default_rng(0)
-    table, final = weekly_table(lambda week, _: geometric(0.55 if week < 22 else 0.75), rng)
-    error = np.abs(nowcast(table, seed=0)[:, -1].median("draw") / final[-1] - 1).mean()
-    assert error < (0.75 / 0.55 - 1) / 3  # a third of what the old delays would give
+def test_few_snapshots_and_many_share_one_program(compiled):
+    table, _ = weekly_table(lambda week, place: geometric(0.6), np.random.default_rng(0))
+    nowcast(table, seed=0)
+    compiled.clear()
+    for date in table.counts.index[[2, 9]]:
+        nowcast(table.as_of(date), seed=0)
+    assert not compiled
 
 
 @pytest.mark.slow(optimised=False)
