@@ -174,7 +174,7 @@ class _Warmup:
 
     def _learn_from(self, state: WarmupState, window: Window) -> tuple[WarmupState, bool]:
         """Tune the chains after a window, and say whether the learning can end."""
-        if self._budget >= MIN_SEARCH_BUDGET:
+        if self._budget >= MIN_SEARCH_BUDGET and state.draws >= min(PATIENCE, 0.6 * self._budget):
             earlier_chains, state = state.chains, self._surveyor.gather(state, window)
             if state.chains is not earlier_chains:  # some of the window's chains have been replaced
                 return _forget_recent(state), False

@@ -98,7 +98,7 @@ class Surveyor:
         Meanwhile those chains join the highest. Without strays, the chains are the same object.
         """
         chains, survey, lp = state.chains, state.survey, window.stats.lp
-        if state.draws < PATIENCE or survey.trials + survey.strays >= MAX_TRIALS:
+        if survey.trials + survey.strays >= MAX_TRIALS:
             return state
         leaders = regions.group_chains(chains, window, functools.partial(self._evaluate, chains))
         highest = int(np.argmax(lp.mean(axis=1)))
