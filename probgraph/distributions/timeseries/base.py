@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from probgraph import core as pg
@@ -27,10 +27,17 @@ class Series:
 
     Attributes:
         _length_attribute: The attribute that holds its number of steps.
+        _inputs: Any arrays besides its parameters that have a row for each step.
     """
 
     _length_attribute = "num_steps"
+    _inputs: Sequence[Node] = ()
     event_shape: tuple[Any, ...]
+
+
+def step_inputs(distribution: object) -> Sequence[Node]:
+    """The inputs of a series, whose first axis is time whatever the shape of its state."""
+    return distribution._inputs if isinstance(distribution, Series) else ()
 
 
 def time_axis(distribution: object) -> int | None:

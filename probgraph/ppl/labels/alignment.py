@@ -19,7 +19,7 @@ from probgraph.distributions import Distribution
 from probgraph.distributions.base.distribution import declared_parameters
 from probgraph.distributions.base.tree import nodes_of, replace_nodes
 from probgraph.distributions.constraints import real
-from probgraph.distributions.timeseries.base import Series
+from probgraph.distributions.timeseries.base import Series, step_inputs
 from probgraph.ppl.labels import axes, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
 from probgraph.ppl.labels.signatures import index_items, mask_of, signature_of
@@ -220,6 +220,8 @@ def paired_axes(
         for i, length in lengths_of(x).items():
             position = i - x.ndim + len(own)  # among its own axes, or negative in the batch
             allowed = every if position < 0 else own[position]
+            if i == 0 and any(x is y for y in step_inputs(tree)):
+                allowed = [-event_dim]
             places = [j % len(lengths) for j in allowed if -len(lengths) <= j < len(lengths)]
             usual = min(len(batch) + position, len(lengths) - 1)
             fitting = [j for j in places if lengths[j] is not None and lengths[j] == length]

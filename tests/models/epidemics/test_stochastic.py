@@ -171,6 +171,19 @@ def test_forecasts_continue_from_smoothed_paths(small):
     assert not earlier["infections"][..., 4:].any()
 
 
+@pytest.mark.slow(optimised=False)
+def test_a_path_with_as_many_days_as_entries_is_forecast():
+    priors = {"beta": dist.Gamma(2, 2), "latent_period": 2, "gamma": 0.3, "initial_exposed": 1}
+    onsets = {"onsets": Tally([0] * 7)}
+    model = stochastic_seir(onsets, population=20, initial_infectious=2, priors=priors)
+    assert len(model.coords["entry"]) == model.calendar.days
+    paths = np.tile([17, 1, 2, 0, 0, 0, 0], (4, 7, 1))
+    posterior = {"beta": np.full((1, 4), 0.9), "state": paths[None]}
+    ahead = models.forecast(model, inference_data.to_arviz({"posterior": posterior}), 4, seed=1)
+    assert ahead["state"].shape == (1, 4, 11, 7)
+    np.testing.assert_array_equal(ahead["state"][0, :, :7], paths)
+
+
 def test_r0_is_1_at_the_threshold_of_the_chain():
     priors = {"r0": 1, "latent_period": 2, "infectious_period": 2.5}
     model = stochastic_seir(
