@@ -63,6 +63,8 @@ def read_records(grid: Grid, options: Options) -> Records:
     keys = [x for x in ("place", "day", "delay", "reported") if x in frame]
     frame = frame.sort_values(keys, kind="stable", ignore_index=True)
     _refuse_repeats(frame, keys, options.many and len(keys) == 2)
+    if len(keys) == 2:
+        _refuse_stale_year(records.frame)
     numbers, cells = frame["row"].tolist(), frame["cell"].tolist()
     if UNCALCULATED in cells:
         refuse_uncalculated(zip(numbers, cells))
@@ -226,6 +228,24 @@ def _frame(cells: list[str], place: list[str], **columns: np.ndarray) -> pd.Data
 
     places = pd.Categorical(pd.Series(place, dtype=object))
     return pd.DataFrame({**columns, "place": places, "cell": pd.Series(cells, dtype=object)})
+
+
+def _refuse_stale_year(frame: pd.DataFrame) -> None:
+    """Refuse dates that run on from December to a January with the same year.
+
+    Weeks that are listed by season have that, and so do dates to which a spreadsheet gave a year.
+    In order of date, the newest counts would pass for the oldest.
+    """
+    for rows in frame, frame[::-1]:
+        steps = rows.groupby("place", observed=True)["day"].diff()
+        runs_on = steps.groupby(rows["place"], observed=True).shift().between(1, 14)
+        for row, day in rows.loc[runs_on & steps.between(-365, -351), ["row", "day"]].to_numpy():
+            if (first := date.fromordinal(_EPOCH + day)).month == 1:
+                raise TableError(
+                    f"Near row {row}, the dates run on from December {first.year} to January "
+                    f"{first.year}. Give each date or week its own year, and not the season's. "
+                    "If the years are right, sort the rows by date."
+                )
 
 
 def _refuse_repeats(frame: pd.DataFrame, keys: list[str], may_be_reports: bool) -> None:

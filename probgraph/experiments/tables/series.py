@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 MAX_COUNTS = 20_000_000  # dates times places, which may be far more than a sparse file's rows
 _LARGEST = 5  # the places that show whether the counts are running totals
 _MIN_RISES = 30  # over several places, with hardly a fall, to suggest the same
-_START_NAME = re.compile(r"start|begin|commenc|\bweek of$|debut|inicio")
+_START_NAME = re.compile(r"start|begin|commenc|\bweek of$|^w.?c\b|first.?day|debut|inicio")
+_CODES = (-99, -999, -9999, -99999, -999999)  # that agencies write for a count which is not given
 _VERSION_NAME = re.compile(r"as.?of|issue|version|snapshot|vintage", re.I)
 
 
@@ -36,6 +37,10 @@ def count_table(records: Records, options: Options) -> CountTable:
     check_meaning(records, options, is_flow=True)
     if options.cumulative:
         refuse_counts(frame, frame["count"] < 0, "negative, which no running total can be")
+    negative = frame["count"][frame["count"] < 0]
+    if negative.isin(_CODES).all():  # among other corrections, such a number is one too
+        fault = "a code, by the look of it. Empty it if it is missing, or write a bound such as <5"
+        refuse_counts(frame, negative.index, fault)
     every = _every(frame, options)
     grid = _grid(frame, every)
     frame = frame[(frame["day"] - grid[0]) % every == 0]  # the others are empty
@@ -106,6 +111,12 @@ def _every(frame: pd.DataFrame, options: Options) -> int:
     filled = np.unique(frame["day"][_is_filled(frame)])
     gaps = np.sort(np.diff(filled))
     usual = step if options.absent == "zero" or not gaps.size else gaps[(len(gaps) - 1) // 2]
+    if 28 <= gaps.min(initial=31) < gaps.max(initial=0) <= 31:
+        raise TableError(
+            "The counts are monthly, and months differ in length. Give daily or weekly totals.",
+            "every",
+            "1 if each is one day's count and the rest are missing",
+        )
     if usual > 1 and not usual == step == 7:
         raise TableError(
             f"The counts are mostly {usual} days apart.",

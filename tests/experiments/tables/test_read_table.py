@@ -207,8 +207,39 @@ def test_serial_dates_are_told_from_counts_by_the_header(save):
         pg.read_counts(save("month,cases|202401,30|202402,20"), date_column="month")
 
 
-def test_a_week_dated_by_its_start_is_moved_to_its_end(save):
-    path = save(weekly([30, 20], "week_start,cases"))
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("date", ["{year} week {week}", "{year}-{day:%m-%d}"])
+def test_a_season_listed_under_its_first_year_is_refused(save, order, date):
+    days = pd.date_range("2024-12-14", periods=6, freq="7D")
+    options = {"group_column": "town", "weeks": "mmwr"}
+
+    def read(years):
+        rows = [
+            f"{date.format(year=year, week=week, day=day)},{place},{20 + week % 3}"
+            for year, week, day in zip(years, [50, 51, 52, 1, 2, 3], days)
+            for place in "AB"
+        ]
+        return pg.read_table(save(["date,town,cases", *rows[::order]]), **options)
+
+    assert read(days.year).counts.index.tolist() == days.tolist()
+    with pytest.raises(TableError, match="from December 2024 to January 2024"):
+        read([2024] * 6)
+
+
+def test_a_code_for_a_missing_count_is_no_correction(save):
+    with pytest.raises(TableError, match="Row 4: the count '-999' is a code"):
+        pg.read_table(save(weekly([3000, 2000, -999, 2500])))
+    assert pg.read_table(save(weekly([3000, -12, -999, 2500]))).published.min().item() == -999
+
+
+def test_monthly_totals_are_refused(save):
+    with pytest.raises(TableError, match="The counts are monthly"):
+        pg.read_table(save("date,cases|2024-01-01,30|2024-02-01,20|2024-03-01,25"))
+
+
+@pytest.mark.parametrize("name", ["week_start", "w/c", "First day of week"])
+def test_a_week_dated_by_its_start_is_moved_to_its_end(save, name):
+    path = save(weekly([30, 20], f"{name},cases"))
     assert pg.read_table(path).counts.index[0] == pd.Timestamp("2024-01-12")
     assert pg.read_table(path, dated_by="end").counts.index[0] == WEEKS[0]
 
