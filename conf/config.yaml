@@ -3,7 +3,7 @@ defaults:
   - experiment_schema
   - data: boarding_school
   - inference: nuts
-  - model: ${default_model:${task},${data}} # seir, but pooled to forecast or backtest data=csv
+  - model: ${default_model:${task},${data}} # seir, but pooled to forecast or backtest a file
   - task: fit
   - hosts: single
   - _self_

@@ -87,7 +87,8 @@ def _sweep(folder: Path, arguments: Arguments) -> tuple[Arguments, Path]:
 def _former_default(folder: Path, arguments: Arguments) -> list[str]:
     """The override that keeps SEIR for a stored sweep whose forecasts had it by default."""
     for path in [] if "model" in arguments.settings() else folder.rglob(".hydra/hydra.yaml"):
-        chosen = OmegaConf.load(path).hydra.runtime.choices
-        if chosen.model == "seir" != default_model(chosen.task, chosen.data):
+        named, record = OmegaConf.load(path).hydra.runtime.choices, path.parents[1] / runs.RECORD
+        built_on = runs.read_json(record, "choices")["choices"] if record.exists() else named
+        if named.model == "seir" != default_model(built_on["task"], built_on["data"]):
             return ["model=seir"]
     return []

@@ -18,7 +18,7 @@ ASK_GENERATION_TIME = (
 
 
 def default_model(task: str | None, data: str | None) -> str:
-    """The choice of `model` if none is named, given those of `task` and `data`."""
+    """The choice of `model` if none is named, given the built-in choices of `task` and `data`."""
     return "pooled" if task in ("forecast", "backtest") and data == "csv" else "seir"
 
 

@@ -1,4 +1,4 @@
-"""Signs that an epidemic model's settings do not suit its counts, or that a figure may mislead."""
+"""Signs that a model's settings do not suit its counts, or that a figure may mislead."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from probgraph.experiments.config.problems import Observations, day_label, one_day
 
-_MIN_COUNTS, _LONG_GAP = 10, 28
+_MIN_COUNTS, _LONG_GAP, _LISTED = 10, 28, 5
 _WEEKDAY_LEVEL, _WEEKDAY_RATIO = 0.001, 1.2  # a pattern must be beyond chance, and matter
 _CORRECTIONS = 0.02  # the most that running totals fall in all, as a share of their rise
 # With full reporting and constant transmission, smaller outbreaks than these need an R0 below 1.1.
@@ -66,6 +66,21 @@ def about_counts(data: Observations, is_rigid: bool) -> Iterator[str]:
         )
 
 
+def about_table(data: Observations) -> Iterator[str]:
+    """Notes for a forecaster of a whole table: on its dates, and on places that have gone quiet."""
+    assert data.table is not None
+    table = data.table
+    yield from _about_dates(data)
+    is_given = (table.counts if table.below is None else table.counts.fillna(table.below)).notna()
+    quiet = [table.names.get(x, x) for x in is_given if not is_given[x].iloc[-1]]
+    if quiet:
+        rest = f" and {len(quiet) - _LISTED} more" * (len(quiet) > _LISTED)
+        yield (
+            f"There is no count of {day_label(is_given.index[-1])} for "
+            f"{', '.join(quiet[:_LISTED])}{rest}. A forecast there rests on older counts."
+        )
+
+
 def about_incomplete(data: Observations) -> Iterator[str]:
     """A note on the counts that are in the table, but were left out of those to fit."""
     if data.table is None:
@@ -112,7 +127,7 @@ def about_peak(posterior: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _about_dates(data: Observations) -> Iterator[str]:
-    dates = data.counts.dropna().index
+    dates = data.counts.dropna(how="all").index
     gaps = np.asarray(np.diff(dates) // one_day(data.counts), int)
     if len(gaps) > 1 and gaps.max() > max(gaps.sum() / 2, _LONG_GAP * data.every):
         before, after = map(day_label, dates[gaps.argmax() :][:2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -188,7 +189,12 @@ class Problem:
         return max([calendar.days, *ends]) - calendar.days
 
     def print_heading(self) -> None:
-        facts = self.data.facts() if self.data else {}
-        read = [f"{facts['Span']}; {facts['Kind of counts']}"] if facts else []
-        read += [f"Corrections: {facts['Corrections']}"] if "Corrections" in facts else []
-        print(self.title, *read, *(f"Note: {note}" for note in self.notes), sep="\n", flush=True)
+        print_heading(self.title, self.data, self.notes)
+
+
+def print_heading(title: str, data: Observations | None, notes: Iterable[str]) -> None:
+    """Say what is fitted, how its counts were read, and what to beware of."""
+    facts = data.facts() if data else {}
+    read = [f"{facts['Span']}; {facts['Kind of counts']}"] if facts else []
+    read += [f"Corrections: {facts['Corrections']}"] if "Corrections" in facts else []
+    print(title, *read, *(f"Note: {note}" for note in notes), sep="\n", flush=True)

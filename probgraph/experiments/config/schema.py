@@ -5,11 +5,14 @@ Each type's `choice` names the built-in file that has a value for every one of i
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
+import hydra
+from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from probgraph import models
@@ -147,7 +150,17 @@ def register() -> None:
         name = schema.__name__.removesuffix("Config").lower()
         hydra_versions.store(f"{name}_schema", nodes.typed_node(schema))
     hydra_versions.store("shared_settings", nodes.open_mapping())
-    OmegaConf.register_new_resolver("default_model", forecasters.default_model, replace=True)
+    OmegaConf.register_new_resolver("default_model", _default_model, replace=True)
+
+
+def _default_model(task: str | None, data: str | None) -> str:
+    """A task or data of the user's own has the default of the built-in one that it builds on."""
+    named = {"task": task, "data": data}
+    if any(x and not (nodes.FOLDER / group / f"{x}.yaml").is_file() for group, x in named.items()):
+        overrides = [f"{group}={x}" for group, x in named.items() if x]
+        with contextlib.suppress(HydraException):  # the composition under way reports it
+            named = choices(hydra.compose("config", [*overrides, "model=seir"]))
+    return forecasters.default_model(named["task"], named["data"])
 
 
 def load(config: DictConfig) -> Experiment:

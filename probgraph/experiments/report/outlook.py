@@ -181,13 +181,16 @@ def about_places(outlooks: Sequence[Outlook]) -> str:
 
 
 def describe_outlook(forecast: Forecast | CountForecast) -> str:
-    """The trend and the current R, in the words that a forecast's report opens with."""
+    """The trend, the current R and any late counts, as a forecast's report opens with them."""
     outlooks = outlooks_of(forecast)
     total, texts = find_total(outlooks), []
     if total is not None:
         where = f"{total.name}: " * (len(outlooks) > 1)
         texts += [f"{where}{total.headline}.", total.about_trend(), total.about_r()]
     texts.append(about_places([x for x in outlooks if x is not total]))
+    if late := sum(x.completed.size > 0 for x in outlooks):
+        where = f" in {words.pluralize(late, 'place')}" * (len(outlooks) > 1)
+        texts.append(f"The newest counts look incomplete{where}, and the forecast allows for that.")
     return " ".join(filter(None, texts))
 
 

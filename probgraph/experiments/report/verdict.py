@@ -40,7 +40,7 @@ _ONWARD = (
     "conclusion. Passing these checks does not show that a model is true."
 )
 _ANOTHER = (
-    "Weigh the forecast against the latest complete count, and compare other models with "
+    "Weigh its forecasts against the latest complete count, and compare other models with "
     "task=backtest. More places or earlier seasons help the default forecaster."
 )
 _TROUBLE = "Do not rely on this fit yet: the sampler had trouble."
@@ -152,16 +152,21 @@ def judge(
     )
 
 
-def judge_skill(backtest: Backtest | None) -> Verdict:
-    """The verdict on a forecaster's record alone. It needs no fit, and writes no page."""
+def judge_skill(backtest: Backtest | None, subject: str = "forecast") -> Verdict:
+    """The verdict on a forecaster's record alone. It needs no fit, and writes no page.
+
+    Args:
+        backtest: The record, if there is one.
+        subject: What the headline warns against: the "forecast", or the "model" if none was made.
+    """
     if backtest is None or (found := Skill.of(backtest)) is None:
         headline = "This forecast is untested: no past forecasts were compared with what happened."
         return Verdict(headline, "caution", advice=(_UNTESTED,))
     advice = [_ANOTHER] * (not found.beats_baseline) + [_WIDER] * found.is_overconfident
     if found.ratio >= skill.MUCH_WORSE:
-        headline, grade = f"Do not rely on this forecast: {found.outcome}.", "bad"
+        headline, grade = f"Do not rely on this {subject}: {found.outcome}.", "bad"
     elif not found.beats_baseline:
-        headline, grade = f"Use this forecast with care: {found.outcome}.", "caution"
+        headline, grade = f"Use this {subject} with care: {found.outcome}.", "caution"
     else:
         narrow = ", but its ranges were too narrow" * found.is_overconfident
         headline, grade = f"{found.outcome.capitalize()}{narrow}.", "caution" if narrow else "good"

@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 
 from probgraph import models
+from probgraph.experiments.config import notes
 from probgraph.experiments.config.errors import blame_arguments
 from probgraph.experiments.config.forecasters import ForecasterConfig
-from probgraph.experiments.config.problems import Observations, hash_values
+from probgraph.experiments.config.problems import Observations, hash_values, print_heading
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.report import judge_skill
 from probgraph.experiments.tables import writing
@@ -40,7 +41,8 @@ def backtest(experiment: Experiment, run: Run) -> Stats:
     for by in "horizon", "place":
         if len(part := result.summary(by)) > 1:
             print(f"By {by}:\n{writing.as_text(part)}\n")
-    print(f"{writing.as_text(result.summary())}\n\n{judge_skill(result)}\n", flush=True)
+    verdict = judge_skill(result, subject="model")
+    print(f"{writing.as_text(result.summary())}\n\n{verdict}\n", flush=True)
     return stats
 
 
@@ -50,10 +52,10 @@ def begin_forecaster(experiment: Experiment, run: Run) -> tuple[Observations, Co
     table = experiment.model.table_of(data)
     assert data is not None
     run.begin(data.files, hash_values([table.counts.to_numpy()]))
-    facts = data.facts()
-    print(f"{experiment.model.name}: {data.title}\n{facts['Span']}; {facts['Kind of counts']}")
+    remarks = list(notes.about_table(data))
     if not experiment.model.use_inference and not experiment.inference.is_default():
-        print("Note: This model reads the keys of inference only with model.use_inference=true.")
+        remarks.append("This model reads the keys of inference only with model.use_inference=true.")
+    print_heading(f"{experiment.model.name}: {data.title}", data, remarks)
     return data, table
 
 

@@ -200,10 +200,10 @@ def _write_hub_and_nowcast(
     kind = "inc" if data.kind == "incidence" else "prev"
     rows = forecast_tables.hub(ahead, experiment.task.target or f"{period} {kind} {data.label}")
     writing.write_csv(rows, run.output("hub.csv"), index=False)
-    if table.snapshots:
-        draws = (
-            models.nowcast(table, seed=experiment.seed) if ahead.nowcast is None else ahead.nowcast
-        )
+    draws = ahead.nowcast
+    if draws is None and table.snapshots:
+        draws = models.nowcast(table, seed=experiment.seed)
+    if draws is not None:
         nowcast = forecast_tables.quantiles(draws)
         nowcast.insert(0, "reported", table.counts.unstack().reindex(nowcast.index))
         writing.write_csv(nowcast, run.output("nowcast.csv"))

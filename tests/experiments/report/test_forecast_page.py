@@ -139,6 +139,7 @@ def test_the_headline_is_the_record_however_well_the_past_is_fitted(
     factor, spread, beats, grade, words
 ):
     record = judge_skill(record_of(factor, spread))
+    assert "this forecast" not in judge_skill(record_of(factor, spread), "model").headline
     fit = Verdict("The model reproduces the data.", "good", True, True, True, advice=("Go on.",))
     for verdict in record, judge_forecast(fit, record):
         assert (verdict.beats_baseline, verdict.passed, verdict.grade) == (beats, beats, grade)

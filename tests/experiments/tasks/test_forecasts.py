@@ -4,14 +4,12 @@ import json
 import os
 from pathlib import Path
 
-import hydra
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
 from probgraph import models
-from probgraph.experiments.config import hydra_versions, nodes, schema
 from probgraph.experiments.config.inference import InferenceConfig
 from probgraph.experiments.tasks import forecast_tables
 
@@ -76,12 +74,18 @@ def exact_quantile(counts, level, prior=0.1):
         ("task=forecast data=csv model=sir", "sir"),
         ("task=forecast", "seir"),
         ("data=csv", "seir"),
+        ("task=forecast data=county", "pooled"),
+        ("task=monthly data=csv", "pooled"),
+        ("task=monthly data=school", "seir"),
     ],
 )
-def test_the_default_model_follows_the_task_and_the_data(overrides, model):
-    schema.register()
-    with hydra_versions.initialize(nodes.FOLDER):
-        assert schema.choices(hydra.compose("config", overrides.split()))["model"] == model
+def test_the_default_model_follows_the_task_and_the_data(succeeds, tmp_path, overrides, model):
+    own = {"data/county": "csv", "data/school": "boarding_school", "task/monthly": "forecast"}
+    for name, base in own.items():
+        (path := tmp_path / f"mine/{name}.yaml").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"defaults: [{base}, _self_]")
+    output = succeeds(*overrides.split(), "--config-dir", "mine", "--info", "defaults")
+    assert f"model/{model} " in output
 
 
 @pytest.mark.parametrize(
@@ -214,6 +218,21 @@ def test_a_short_series_is_forecast_and_said_to_be_untested(succeeds, cases):
     assert "untested" in output
     assert len(read("forecast")) == 2
     assert read("scores")["n"].tolist() == [1]
+
+
+@pytest.mark.slow(optimised=False)
+@pytest.mark.usefixtures("shared_executables")
+def test_a_forecast_says_what_it_made_of_corrected_late_and_absent_counts(succeeds):
+    table = pd.DataFrame({"Ely": 400.0, "Rye": 90.0}, WEEKS[:20])
+    table.iloc[5, 0], table.iloc[-1, 0], table.iloc[-3:, 1] = -30, 60, np.nan
+    table.to_csv("cases.csv")
+    options = "data.count_column=all", "task.backtests=0", "report=false"
+    output = succeeds("task=forecast", *CSV, *options, RUN)
+    assert "Corrections: 1 of the counts fell below zero, by 30" in output
+    assert "no count of 2024-05-18 for Rye." in output
+    assert "The newest counts look incomplete in 1 place," in output
+    newest = read("nowcast").query("place == 'Ely'").iloc[-1]
+    assert newest["reported"] == 60 < newest["q25"]
 
 
 @pytest.mark.slow(optimised=False)
