@@ -127,7 +127,10 @@ softplus = transcendental(
     doc="log(1 + exp(x)), without overflow.",
 )
 log1mexp = portable(
-    "log1mexp", _log1mexp, lambda g, y, x: -g / expm1(-x), doc="log(1 - exp(x)), for x <= 0."
+    "log1mexp",
+    _log1mexp,
+    lambda g, y, x: g * exp(x) / expm1(x),  # exp(-x) would overflow
+    doc="log(1 - exp(x)), for x <= 0.",
 )
 # log(1 - exp(-exp(x))): the log of the inverse of the complementary log-log link
 log_cloglog = portable("log_cloglog", _log_cloglog, _log_cloglog_vjp)

@@ -103,3 +103,9 @@ def test_booleans_add_at_an_index_as_in_numpy():
     x, at = pg.vector("x", "bool"), np.array([0, 0, 1, 2])
     added = x.at[at].add(np.array([True, True, False, False]))
     assert added.eval({x: [False, True, False]}).tolist() == [True, True, False]
+
+
+def test_log1mexp_has_a_second_derivative_far_into_its_tail():
+    x, at = pg.vector("x"), np.array([-1e-8, -1.0, -700.0, -800.0, -np.inf])
+    curvature = pg.grad(pg.grad(pg.special.log1mexp(x).sum(), x).sum(), x)
+    np.testing.assert_allclose(curvature.eval({x: at}), -np.exp(at) / np.expm1(at) ** 2)
