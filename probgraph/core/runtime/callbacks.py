@@ -27,10 +27,14 @@ def original_errors() -> Iterator[None]:
     try:
         yield
     except Exception as report:
-        for failure in list(_failures):
-            if _tag(failure) in str(report):
-                raise failure from failure.__cause__
+        if (failure := failure_behind(report)) is not None:
+            raise failure from failure.__cause__
         raise
+
+
+def failure_behind(report: Exception) -> BaseException | None:
+    """What a `compute_on_host` function raised, if this is XLA's report of that."""
+    return next((failure for failure in list(_failures) if _tag(failure) in str(report)), None)
 
 
 def _tag(failure: BaseException) -> str:

@@ -311,7 +311,7 @@ def _mode_problems(attrs: Mapping[str, Any]) -> Iterator[str]:
     cause = (
         f"more modes than the {count} that the chains jump between"
         if attrs["has_more_modes"]
-        else f"{count} modes, and the jumps between them do not mix"
+        else f"at least {count} modes, and the jumps between them do not mix"
     )
     yield (
         f"The posterior has {cause}, so their weights are unknown: the share of draws in a mode is "

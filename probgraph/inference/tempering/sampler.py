@@ -17,6 +17,8 @@ from probgraph.inference import memory
 from probgraph.inference.hardware import serial_blas
 from probgraph.inference.mcmc.kernels.hamiltonian import sample_stats
 from probgraph.inference.mcmc.kernels.metric import Metric, max_rank
+from probgraph.inference.mcmc.modes.climbing import try_points
+from probgraph.inference.mcmc.modes.search import STARTS
 from probgraph.inference.mcmc.settings import Settings
 from probgraph.inference.mcmc.threaded import ThreadedSampler
 from probgraph.inference.optimize.estimates import log_prior_mass
@@ -41,12 +43,9 @@ from probgraph.ppl.spec.variables import Imputed
 if TYPE_CHECKING:
     from probgraph.inference.checkpoint.schema import Schema
 
-SEARCH_ROUND, MODE_STARTS = (
-    4,
-    64,
-)  # the round after which peaks are sought, and from how many points
+SEARCH_ROUND = 4  # after which peaks are sought
 FIRST_DEPTH = 4  # deep trees are wasted on a poor metric, so the limit rises round by round
-LAST_STEP_FACTOR = 0.6  # shorter steps on one rung cost little, and spare the draws divergences
+LAST_STEP_FACTOR = 0.4  # shorter steps on one rung cost little, and spare the draws divergences
 MIN_KEPT_MOVES = 256  # of each rung, over all chains
 
 
@@ -244,12 +243,16 @@ class TemperingSampler(ThreadedSampler):
     def _find_peaks(self) -> tuple[Peak, ...]:
         """Climb from the chains' draws, from some points of hotter rungs, and from the prior."""
         count, disperse = self.settings.mode_starts, self._target.disperse
-        if not (count := MODE_STARTS if count is None else count) or disperse is None:
+        if not (count := STARTS if count is None else count) or disperse is None:
             return ()
         rng = np.random.default_rng(self.settings.seed)
         hotter = rng.permutation(np.concatenate([x.rungs.positions[1:-1] for x in self.chains]))
         starts = [self.positions(), hotter[: count // 2], self._uncentre(disperse(rng, count))]
-        return find_peaks(self._evaluate_component, self._components, np.concatenate(starts), rng)
+
+        def evaluate(k: int, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return try_points(functools.partial(self._evaluate_component, k), points)
+
+        return find_peaks(evaluate, self._components, np.concatenate(starts), rng)
 
     def _finish(self) -> None:
         log_steps = self._mean_log_steps()

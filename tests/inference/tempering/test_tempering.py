@@ -180,7 +180,7 @@ def test_swaps_alone_give_equal_mass_to_the_labelings_of_a_mixture():
 def test_swaps_alone_reach_a_narrow_mode_far_from_every_start():
     """Its curvature is 100 times that of the other, with which it shares each rung's metric."""
     model, exact = two_widths(2, 0.1, is_hidden=True)
-    idata = temper(model, draws=4000, mode_starts=0, init={"x": [-3.0, -3.0]})
+    idata = temper(model, draws=8000, mode_starts=0, init={"x": [-3.0, -3.0]})
     x = idata["posterior"]["x"].values[..., 0]
     assert_share(x > 2, 0.5, min_ess=50)
     assert_share(abs(x - np.where(x > 2, 4, -3)) < np.where(x > 2, 0.1, 1), 0.6827)

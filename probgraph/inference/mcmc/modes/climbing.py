@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from probgraph.core.runtime import callbacks
 from probgraph.inference.mcmc.kernels.metric import Metric
 
 MEMORY = 6  # the pairs of steps and gradient changes that L-BFGS keeps
@@ -44,6 +45,22 @@ class Peaks(NamedTuple):
 
     def take(self, rows: np.ndarray) -> Peaks:
         return Peaks(*(each[rows] for each in self))
+
+
+def try_points(evaluate: Evaluate, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`evaluate`, with no density at a point where a wrapped NumPy function raises an exception.
+
+    A search goes far beyond any draw, to where a Cholesky factor fails or `math.exp` overflows.
+    """
+    try:
+        return evaluate(points)
+    except Exception as report:
+        if not isinstance(callbacks.failure_behind(report), Exception):
+            raise
+    if len(points) == 1:
+        return np.array([-np.inf]), np.zeros_like(points)
+    lp, gradients = map(np.concatenate, zip(*(try_points(evaluate, x[None]) for x in points)))
+    return lp, gradients
 
 
 def climb(

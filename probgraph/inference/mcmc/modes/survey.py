@@ -330,7 +330,7 @@ class Surveyor:
 
     def _evaluate(self, chains: AdaptedState, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self._evaluations += len(y)
-        return self._backend.evaluate_many(chains, y)
+        return climbing.try_points(functools.partial(self._backend.evaluate_many, chains), y)
 
     def _count(self, state: WarmupState) -> WarmupState:
         evaluations, self._evaluations = state.survey.evaluations + self._evaluations, 0

@@ -85,6 +85,27 @@ def test_chains_leave_an_empty_mode_and_share_two_that_hold_mass(options):
 
 
 @pytest.mark.filterwarnings("ignore::probgraph.SamplingWarning")
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"chain_method": "vectorized"}, marks=long)],
+)
+def test_the_search_skips_points_at_which_a_numpy_function_raises(options):
+    failures = []
+
+    def log_likelihood(x):
+        if abs(x) > 50:  # only the search goes so far
+            failures.append(x)
+            raise np.linalg.LinAlgError("not positive definite")
+        return -(x**2) / 2
+
+    m = pg.Model()
+    x = m.latent("x", dist.Normal(0, 1))
+    m.factor("fit", pg.wrap_numpy(log_likelihood, vjp=lambda g, y, x: -g * x)(x))
+    idata = sample(m, 400, chains=2, **options)
+    assert failures
+    assert_share(idata["posterior"]["x"].values > 0.5, stats.norm.sf(0.5 * np.sqrt(2)))
+
+
 def test_the_search_can_be_turned_off_and_leaves_one_mode_as_it_was():
     start = {"init": {"x": [-3.0, -3.0]}, "draws": 50}
     assert sample(two_modes(0.0, 3.0), **start).attrs["mode_count"] == 2
