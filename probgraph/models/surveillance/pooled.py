@@ -37,6 +37,8 @@ PRIOR_SD |= {"own growth": 0.2, "own turn": 0.2, "own gap": 0.2, "own height": 0
 PRIOR_GROWTH = 0.55  # the share of the present growth that is expected to go on at first
 PRIOR_CHANGE = 0.15  # the unforeseen change of the log rate in a week
 GROWTH_WEEKS, CHANGE_WEEKS = 3.5, 12  # how long growth, and all other change, keeps adding up
+STEADY_WEEKS = 7  # the least that can show that counts are steady
+FEW = 5  # cases a week
 
 
 def pooled_regression(table: CountTable, steps: int) -> Model:
@@ -107,7 +109,7 @@ def forecast_counts(
         laplace,
         draws=draws,
         seed=int(rng.integers(2**31)),
-        init=_prior_centres(table, leads),
+        init=_prior_centres(central, leads),
         disable_rules="group_rows",  # which would make the program's shapes depend on the data
     )
     idata = (fit or approximate)(model)
@@ -157,11 +159,34 @@ def _prior_centres(table: CountTable, leads: np.ndarray) -> dict[str, np.ndarray
     """The prior's median of each latent, by lead."""
     weeks = leads[:, None] * period_in_weeks(table)
     is_growth = np.isin(PREDICTORS, ("growth", "own growth"))
-    change = PRIOR_CHANGE * _accumulated(weeks, CHANGE_WEEKS)
+    pace = _pace(table)
+    change = pace * PRIOR_CHANGE * _accumulated(weeks, CHANGE_WEEKS)
     return {
-        "coefficient": is_growth * PRIOR_GROWTH * _accumulated(weeks, GROWTH_WEEKS),
+        "coefficient": pace * is_growth * PRIOR_GROWTH * _accumulated(weeks, GROWTH_WEEKS),
         "noise": np.hstack(np.broadcast_arrays(1.0, change, 0.7)),
     }
+
+
+def _pace(table: CountTable) -> float:
+    """The factor, up to 1, on the change that the prior expects.
+
+    A short series has too few rows to teach the regression that it is steady. So if no place has
+    moved half as far as `PRIOR_CHANGE` expects, over all its weeks or its last few, this is twice
+    the greatest share. Noise counts as movement, so small counts never show that they are steady.
+    """
+    week = round(1 / period_in_weeks(table))
+    totals = table.counts.rolling(week).sum().iloc[::-week] + 0.5
+    if (totals.count() < STEADY_WEEKS).any():
+        return 1.0
+    shares = []
+    for _, place in totals.reset_index(drop=True).items():
+        for seen in place.dropna(), place.dropna().iloc[:STEADY_WEEKS]:
+            apart = abs(seen.index.to_numpy() - seen.index.to_numpy()[:, None])
+            expected = np.mean((PRIOR_CHANGE * _accumulated(apart, CHANGE_WEEKS)) ** 2) / 2
+            shares.append(max(np.var(np.log(seen.to_numpy())), 1 / seen.mean()) / expected)
+        if max(shares) > 0.5**2:
+            return 1.0
+    return float(2 * np.sqrt(max(shares)))
 
 
 def _regression(table: CountTable, features: Features, steps: int) -> Model:
@@ -284,5 +309,8 @@ def _draw(
         error = LOGISTIC_SCALE * sd * (log_ndtr(normal) - log_ndtr(-normal))
         counts.append(np.round(_count(mean + error, expected)) * (weekday > 0))
         if step == week:
-            growth = (mean + trend) / (week * table.every)
+            # With few cases, the drift makes up for their skew and the trend's floor.
+            drift = PREDICTORS.index("drift")
+            offset = (blend @ coefficient)[:, [drift]] * x[:, drift] * FEW / (FEW + week * level)
+            growth = (mean - offset + trend) / (week * table.every)
     return np.stack(counts[:steps], axis=1), growth

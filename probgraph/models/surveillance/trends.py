@@ -56,7 +56,8 @@ def weekday_effects(table: CountTable, steps: int) -> np.ndarray:
         return np.ones((dates + steps, places))
     counts = table.counts.where(table.counts.notna(), upper_limits(table) / 2)
     counts = counts.iloc[-7 * WEEKDAY_WEEKS :]
-    around = counts.rolling(7, center=True).mean()
+    around = counts.rolling(7, min_periods=4, center=True).mean().where(counts.notna())
+    around.iloc[:3] = around.iloc[-3:] = np.nan  # weeks may have gaps, but are not cut short
     seen, expected = (x.fillna(0).to_numpy() for x in (counts[around.notna()], around))
     weekday = np.arange(dates + steps) % 7
     days = weekday[dates - len(seen) : dates]

@@ -56,6 +56,9 @@ def test_weekday_effects_are_found_for_each_place_and_not_made_up():
     rates = 2000 * np.exp(0.01 * np.arange(70))[:, None] * np.tile(truth, (10, 1))
     found = weekday_effects(table_of(np.random.default_rng(0).poisson(rates), 1), 7)
     np.testing.assert_allclose(found[-7:], truth, atol=0.08)
+    working_days = np.random.default_rng(0).poisson(rates) * np.where(rates > 0, 1, np.nan)
+    found = weekday_effects(table_of(working_days[:, 0], 1), 7)[-5:, 0]
+    np.testing.assert_allclose(found / found[-1], truth[2:, 0], rtol=0.08)
     assert (weekday_effects(table_of([1, 3, 8, 26, 76, 225, 298], 1), 7) == 1).all()
 
 
@@ -120,6 +123,12 @@ def test_short_series_are_damped_and_share_one_program(compiled):
     assert last_quantiles(suppressed(table_of([2] * 25 + [6])))[2] < 40
     assert not compiled
     assert last_quantiles(table_of([5]))[2] < 100
+    steady = np.random.default_rng(0).poisson(1000, 10)
+    low, _, high = last_quantiles(table_of(steady))
+    assert 750 < low < 1000 < high < 1300  # the prior alone has a factor of 2 either way
+    assert last_quantiles(table_of([*steady, 1300, 1700]))[1] > 2000  # and an onset ends the calm
+    rare = models.forecast_counts(table_of(np.random.default_rng(0).poisson(0.2, 150)), 4, seed=0)
+    assert 0.25 < (rare.growth_rate > 0).mean() < 0.75
     assert last_quantiles(table_of([1000] * 12 + [300]))[1] > 800  # late reports, not a fall
     fresh, stale = (last_quantiles(table_of([100] * 10 + [np.nan] * gap)) for gap in (0, 6))
     assert stale[0] < fresh[0] < 100 < fresh[2] < stale[2]
