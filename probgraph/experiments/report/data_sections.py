@@ -110,7 +110,8 @@ def _check(section: Section, model: Model, check: Check) -> None:
         for f, bad in zip(check.features, missed)
     )
     section.table(["Feature", "Data", "90% of replicates", "Tail"], rows, missed)
-    if gaps := x.value.size - len(present):
+    start = present[0] if x.dims[:1] == ("date",) else 0  # dates before a series are no gaps in it
+    if gaps := x.value.size - start - len(present):
         section.omit(f"{words.pluralize(gaps, 'gap')} in the data, with nothing to compare.")
     if len(shown) < len(present):
         section.omit(

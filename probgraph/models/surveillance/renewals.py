@@ -17,6 +17,7 @@ from probgraph.inference.sampling import sample
 from probgraph.models.surveillance.delays import Delay, by_day, growth_rate
 from probgraph.models.surveillance.infections import lagged_sums, log_infections
 from probgraph.models.surveillance.nowcasts import nowcast
+from probgraph.models.surveillance.reporting import NEGLIGIBLE
 from probgraph.models.surveillance.result import CountForecast
 from probgraph.models.surveillance.table import CountTable
 from probgraph.ppl import Model
@@ -136,11 +137,14 @@ def _lags(generation_time: Delay | None, delay: Delay | None) -> tuple[np.ndarra
 
 
 def _padded(table: CountTable) -> CountTable:
-    """The table with missing dates before its first, up to a round length."""
+    """The table with missing dates before its first, up to a round length.
+
+    There is always one, since counts without a gap would be simplified to another program.
+    """
     import pandas as pd
 
     block, dates = 128 if table.every == 1 else 32, table.counts.index
-    length = block * -(-len(dates) // block)
+    length = block * (max(len(dates), table.full_length) // block + 1)
     dates = pd.date_range(end=dates[-1], periods=length, freq=f"{table.every}D")
     below = None if table.below is None else table.below.reindex(dates)
     return replace(table, counts=table.counts.reindex(dates), below=below)
@@ -177,17 +181,20 @@ def _model(table: CountTable, g: np.ndarray, d: np.ndarray, completed: xr.DataAr
     error = m.latent("nowcast_error", dist.Uniform(-np.sqrt(3), np.sqrt(3)), dims="place")
     mean = expected * pg.exp(error * m.data("nowcast_loading", loading, dims=cells))
     concentration = 1 / (noise**2 + m.data("nowcast_variance", spread, dims=cells))
-    seen = m.data("seen", np.isfinite(counts), dims=cells)
-    law = dist.NegativeBinomial2(pg.where(seen, mean, 0), concentration)
-    m.observe("count", law, np.nan_to_num(counts), dims=cells)
-    if (suppressed := np.nonzero(np.isnan(counts) & (below > 0)))[0].size:
-        values = np.arange(np.ceil(below[suppressed].max()))[:, None]
-        masses = dist.NegativeBinomial2(mean[suppressed], concentration[suppressed]).log_prob(
-            values
-        )
-        possible = pg.where(values < below[suppressed], masses, -np.inf)
-        m.factor("suppressed", pg.special.logsumexp(possible, 0).sum())
+    m.observe("count", dist.NegativeBinomial2(mean, concentration), counts, dims=cells)
+    if (suppressed := np.isnan(counts) & (below > 0)).any():
+        masses = _log_mass_below(np.where(suppressed, below, 1), mean, concentration)
+        m.factor("suppressed", pg.sum((suppressed + NEGLIGIBLE) * masses))
     return m
+
+
+def _log_mass_below(limits: np.ndarray, mean: Node, concentration: Node) -> Node:
+    """log P(count < limit) for each cell, from the ratios of the negative binomial's masses."""
+    values = np.arange(np.ceil(limits.max()))[:, None, None]
+    odds = mean / concentration
+    rises = pg.log((concentration + values) / (values + 1) * odds / (1 + odds))
+    masses = pg.cumsum(rises, 0) - rises - concentration * pg.log1p(odds)
+    return pg.special.logsumexp(pg.where(values < limits, masses, -np.inf), 0)
 
 
 def _completed_counts(

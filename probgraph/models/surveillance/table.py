@@ -39,6 +39,8 @@ class CountTable:
         published: (date, place): the counts before their negative corrections were applied, if
             they had any. `counts` is never negative.
         snapshots_below: The `below` of each snapshot that has suppressed counts.
+        full_length: The number of dates in the table that `as_of` cut this one from, or else 0. A
+            model that pads its counts to this length needs one compilation for a whole backtest.
     """
 
     counts: pd.DataFrame
@@ -49,6 +51,7 @@ class CountTable:
     names: Mapping[str, str] = field(default_factory=dict)
     published: pd.DataFrame | None = None
     snapshots_below: Mapping[pd.Timestamp, pd.DataFrame] = field(default_factory=dict)
+    full_length: int = 0
 
     @classmethod
     def of(
@@ -211,6 +214,7 @@ class CountTable:
             names=self.names,
             snapshots=_Snapshots(earlier, self.snapshots.__getitem__),
             snapshots_below={day: x for day, x in self.snapshots_below.items() if day in earlier},
+            full_length=max(self.full_length, len(dates)),
         )
 
     def select(self, places: str | Iterable[str]) -> CountTable:

@@ -13,7 +13,8 @@ from probgraph import core as pg
 from probgraph.core.graph.traversal import evaluate
 from probgraph.models import CountTable, forecast_renewal, renewal
 from probgraph.models.surveillance.infections import lagged_sums
-from probgraph.ppl.spec.model_spec import bind
+from probgraph.models.surveillance.renewals import _padded
+from probgraph.ppl.spec.model_spec import bind, outcomes
 
 WEEKS = pd.date_range("2024-01-06", periods=6, freq="7D")
 
@@ -69,7 +70,7 @@ def test_a_sustained_decline_is_seen_and_forecast():
 
 
 @pytest.mark.slow(optimised=False)
-def test_weekly_places_with_gaps_and_suppressed_counts():
+def test_weekly_places_with_gaps_and_suppressed_counts(compiled):
     rng, truth = np.random.default_rng(0), {"falls": 0.8, "rises": 1.2}
     daily = {name: daily_cases(np.full(112, r), 3, rng) for name, r in truth.items()}
     counts = pd.DataFrame(daily).resample("W").sum().astype(float)
@@ -78,6 +79,8 @@ def test_weekly_places_with_gaps_and_suppressed_counts():
     table = replace(CountTable.of(counts.mask(hidden)), below=hidden.where(hidden) * 5.0)
     result = forecast(table, 2)
     np.testing.assert_allclose(result.r_t[:, 3:-5].median(("draw", "date")), [0.8, 1.2], atol=0.04)
+    (observed,) = outcomes(result.model)  # gaps and padding are missing, and not zeros
+    assert np.isfinite(observed.value).sum() == table.counts.count().sum()
 
     # Each suppressed cell adds the log probability of a count below 5, and is not dropped.
     posterior = result.idata["posterior"].isel(chain=0, draw=0)
@@ -89,6 +92,15 @@ def test_weekly_places_with_gaps_and_suppressed_counts():
     (found,) = evaluate([term], dict(zip(latents, point.values())))
     assert hidden.sum(axis=None) > 4
     assert found == pytest.approx(stats.nbinom(size, size / (size + mean)).logcdf(4).sum(), 1e-4)
+
+    compiled.clear()
+    forecast(table.as_of(counts.index[-4]), 2)  # with fewer counts, and fewer suppressed
+    assert not compiled
+
+
+def test_a_table_and_its_past_are_padded_alike():
+    table = CountTable.of(pd.Series(1, pd.date_range("2024-01-06", periods=33, freq="7D")))
+    assert len(_padded(table.as_of("2024-03-02")).counts) == len(_padded(table).counts) == 64
 
 
 @pytest.mark.long

@@ -109,7 +109,7 @@ class _WeightedSum:
                     continue
                 is_large = _is_large(node)
                 may_split = is_large or isinstance(node.op, Sum) or node in self._sums
-                if may_split and self._split(node, weights, factor):
+                if (may_split or self._keeps_all_rows(node)) and self._split(node, weights, factor):
                     self._fired["split_sums"] += 1
                 elif is_large:
                     self._keep(*self._reduce(node, weights), factor)
@@ -120,6 +120,11 @@ class _WeightedSum:
         for is_valid in self._conditions:
             total = GUARD(is_valid, total, -math.inf)
         return total
+
+    def _keeps_all_rows(self, node: Node) -> bool:
+        """Whether the node picks rows where, without `group_rows`, data must not decide a shape."""
+        is_pick = isinstance(node.op, Index) and _is_large(node.inputs[0])
+        return is_pick and "group_rows" in self._disabled
 
     def _split(self, node: Node, weights: np.ndarray, factor: Node) -> bool:
         """Hand the weights on to the node's operands, if it is linear in them."""
@@ -159,7 +164,7 @@ class _WeightedSum:
         elif isinstance(op, Index) and all(x.is_constant for x in rest):
             # Picking each row's own entry, as a softmax does, would tie the rows to one device.
             is_by_row = bool(rest) and first.ndim > 1 and first.shape[:1] == node.shape[:1]
-            if first.size > 4 * node.size and not is_by_row:
+            if first.size > 4 * node.size and not (is_by_row or self._keeps_all_rows(node)):
                 return False
             totals = np.zeros(first.shape)
             np.add.at(totals, fill(op.pattern, [known_value(x) for x in rest]), weights)
