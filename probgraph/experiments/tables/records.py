@@ -238,8 +238,11 @@ def _refuse_stale_year(frame: pd.DataFrame) -> None:
     """
     for rows in frame, frame[::-1]:
         steps = rows.groupby("place", observed=True)["day"].diff()
+        is_wrap = steps.between(-365, -351)
+        # Among rows in no order, some go from December to January by chance.
+        in_order = (is_wrap | ~(steps <= 0)).groupby(rows["place"], observed=True).transform("all")
         runs_on = steps.groupby(rows["place"], observed=True).shift().between(1, 14)
-        for row, day in rows.loc[runs_on & steps.between(-365, -351), ["row", "day"]].to_numpy():
+        for row, day in rows.loc[in_order & runs_on & is_wrap, ["row", "day"]].to_numpy():
             if (first := date.fromordinal(_EPOCH + day)).month == 1:
                 raise TableError(
                     f"Near row {row}, the dates run on from December {first.year} to January "

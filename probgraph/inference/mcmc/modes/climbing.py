@@ -43,7 +43,7 @@ class Peaks(NamedTuple):
     log_widths: np.ndarray
     is_converged: np.ndarray
 
-    def take(self, rows: np.ndarray) -> Peaks:
+    def take(self, rows: np.ndarray | int) -> Peaks:
         return Peaks(*(each[rows] for each in self))
 
 

@@ -14,8 +14,11 @@ from probgraph.inference.mcmc.modes.climbing import Evaluate
 STARTS, MIN_STARTS = 64, 16
 SCREENED = 8  # points for each start
 MAX_ENTRIES = 2**21  # of the points that are held at once
-FIRST_STEPS, TOLERANCE = 30, 1e-3
-LATER_STEPS, LATER_SHARE = 120, 1 / 8  # for the most promising climbs, if they have not ended
+FIRST_STEPS, TOLERANCE = 20, 1e-3
+MAX_LATER_STEPS, LATER_SHARE = 80, 1 / 8  # for the most promising climbs, if they have not ended
+HOPE = 10  # the log density, for each coordinate, that an unfinished climb may yet gain
+MAX_HESSIAN_ROWS = 2048  # in all
+LAPLACE_ERROR = 6.0  # in a log mass, beside 1/2 for each coordinate
 NEAR, FAR = 3, 100  # the reach of the starts around a known mode, in its standard deviations
 ARRIVED, SAME_POINT = 2.0, 0.2  # likewise
 
@@ -42,7 +45,7 @@ def find_peaks(
     """
     home, size = anchors[0], anchors.shape[1]
     count = count or int(np.clip(MAX_ENTRIES // size, MIN_STARTS, STARTS))
-    tops, _ = evaluate(anchors)
+    tops, later_steps = evaluate(anchors)[0], min(12 + 3 * size, MAX_LATER_STEPS)
     # Most points follow the prior. A flat one says nothing, so the rest surround the mode.
     total = int(np.clip(MAX_ENTRIES // size, count, SCREENED * count))
     reach = np.exp(rng.uniform(math.log(NEAR), math.log(FAR), (total // 4, 1)))
@@ -55,14 +58,15 @@ def find_peaks(
     def distance(x: np.ndarray) -> np.ndarray:
         return np.linalg.norm(shape.whiten(x - home), axis=1)
 
-    def climb(starts: np.ndarray, steps: int) -> climbing.Peaks:
-        first = 1 + distance(starts) / 20
-        return climbing.climb(
-            evaluate, starts, shape, steps, TOLERANCE, first, lambda x, _: distance(x) < ARRIVED
-        )
+    def has_arrived(x: np.ndarray, lp: np.ndarray) -> np.ndarray:
+        return distance(x) ** 2 < ARRIVED**2 + size * (np.abs(lp - tops[0]) < ARRIVED)
+
+    def climb(starts: np.ndarray, steps: int, may_arrive: bool = False) -> climbing.Peaks:
+        first, stop = 1 + distance(starts) / 20, has_arrived if may_arrive else None
+        return climbing.climb(evaluate, starts, shape, steps, TOLERANCE, first, stop)
 
     def select_new(peaks: climbing.Peaks) -> climbing.Peaks:
-        hope = np.where(peaks.is_converged, 0, climbing.ORDINARY_DROP)
+        hope = np.where(peaks.is_converged, 0, HOPE * size)
         rows = np.flatnonzero((peaks.lp + hope > floor) & (distance(peaks.positions) >= ARRIVED))
         rows = rows[np.argsort(-(peaks.lp + size * peaks.log_widths)[rows], kind="stable")]
         rows = rows[_are_distinct(shape.whiten(peaks.positions[rows]))]
@@ -75,14 +79,31 @@ def find_peaks(
 
     with np.errstate(all="ignore"):
         starts = _screen(evaluate, points, anchors, shape, tops[0] - climbing.ABSURD_DROP, count)
-        peaks = select_new(climb(starts, FIRST_STEPS))
+        peaks = select_new(climb(starts, FIRST_STEPS, may_arrive=True))
         if len(
             unfinished := peaks.positions[~peaks.is_converged][: math.ceil(LATER_SHARE * count)]
         ):
-            peaks = climbing.Peaks(*map(np.concatenate, zip(peaks, climb(unfinished, LATER_STEPS))))
+            peaks = climbing.Peaks(*map(np.concatenate, zip(peaks, climb(unfinished, later_steps))))
             # One that has still not ended is mostly in a funnel's neck, which has no top.
             peaks = select_new(peaks.take(peaks.is_converged))
-    return peaks.positions
+    limit, kept = min_log_mass - LAPLACE_ERROR - size / 2, MAX_HESSIAN_ROWS // size
+    masses = [
+        _laplace_log_mass(evaluate, peaks.take(i), shape) for i in range(len(peaks.lp))[:kept]
+    ]
+    return np.delete(peaks.positions, np.flatnonzero(np.less(masses, limit)), axis=0)
+
+
+def _laplace_log_mass(evaluate: Evaluate, peak: climbing.Peaks, shape: Metric) -> float:
+    """The mass of the normal with one peak's height and curvature, or inf if there is none."""
+    size, step = len(peak.positions), 0.01 * np.exp(min(float(peak.log_widths), 0))
+    offsets = shape.colour(step * np.eye(size + 1, size, -1))
+    gradients = shape.whiten_gradient(evaluate(peak.positions + offsets)[1])
+    falls = (gradients[0] - gradients[1:]) / step
+    try:
+        log_det = np.log(np.diag(np.linalg.cholesky((falls + falls.T) / 2))).sum()
+    except np.linalg.LinAlgError:
+        return math.inf
+    return float(peak.lp + shape.log_det - log_det + size / 2 * math.log(2 * math.pi))
 
 
 def _screen(

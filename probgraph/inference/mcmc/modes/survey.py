@@ -282,7 +282,10 @@ class Surveyor:
         """Before a region is dropped, follow it uphill, and make any far higher point a candidate.
 
         On a curved ridge a chain can be confined by its own step size, and look as if in a mode.
+        The search's own candidates are peaks already.
         """
+        if survey.searches:
+            return survey
         evaluate = functools.partial(self._evaluate, mode.chains)
         start = mode.draws.positions[[np.argmax(mode.lp)]]
         peak = climbing.climb(evaluate, start, mode.shape, POLISH_STEPS, POLISH_TOLERANCE)
