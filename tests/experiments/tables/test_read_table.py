@@ -226,6 +226,14 @@ def test_a_season_listed_under_its_first_year_is_refused(save, order, date):
         read([2024] * 6)
 
 
+def test_rows_in_no_order_may_go_from_december_to_january_by_chance(save):
+    days = ["2024-12-21", "2024-12-28", "2024-01-06", "2024-06-01", "2024-03-02"]
+    path = save(["date,cases", *(f"{day},{20 + 7 * i % 5}" for i, day in enumerate(days))])
+    assert pg.read_counts(path, absent="missing").dropna().index.tolist() == sorted(
+        map(pd.Timestamp, days)
+    )
+
+
 def test_a_code_for_a_missing_count_is_no_correction(save):
     with pytest.raises(TableError, match="Row 4: the count '-999' is a code"):
         pg.read_table(save(weekly([3000, 2000, -999, 2500])))
@@ -324,7 +332,7 @@ def test_the_command_asks_once_and_records_every_file(problem, save):
 def test_the_hubs_own_files():
     if not (folder := os.environ.get("FLUSIGHT")):
         pytest.skip("Set FLUSIGHT to the folder of the FluSight hub's files.")
-    paths = sorted(Path(folder, "as_published").iterdir())[::18]
+    paths = sorted(Path(folder, "as_published").iterdir())[2::17]
     sizes = Path(folder, "locations.csv")
     table = pg.read_table(paths[-1], population=sizes, snapshots=paths, **HUB)
     for path in paths:

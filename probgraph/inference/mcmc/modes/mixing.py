@@ -15,6 +15,7 @@ from probgraph.inference.target import Target
 
 # For the masses to be known, all chains and each of them must forget their mode this often.
 MIN_SWITCHES, MIN_CHAIN_SWITCHES = 100, 10
+OUTSIDE, MAX_OUTSIDE_SHARE = 10, 0.25  # times a normal's squared distance; of a mode's draws
 BLOCK_ENTRIES = 2**20  # of the positions that are assigned at once
 
 
@@ -55,10 +56,13 @@ class ModeMixing:
             return chains
         rows, jumps = chains.positions.reshape(-1, size), self._jumps()
         blocks = np.array_split(rows, math.ceil(rows.size * len(self._modes) / BLOCK_ENTRIES))
-        labels = np.concatenate([jumps.assign(x)[0].argmax(axis=0) for x in blocks])
+        labels, squares = map(np.concatenate, zip(*(_locate(jumps, x) for x in blocks)))
         masses = np.bincount(labels, minlength=len(self._modes)) / labels.size
         switches = survey.gap * (burn_in(survey.gap) + length)
         do_mix = switches >= MIN_CHAIN_SWITCHES and count * switches >= MIN_SWITCHES
+        # The gap was measured near the fits. It says nothing of chains that have wandered off them.
+        counts, outside = np.bincount(labels), np.bincount(labels, squares > OUTSIDE * (size + 1))
+        do_mix &= bool(np.all(outside <= MAX_OUTSIDE_SHARE * counts + 2))
         chains.stats["mode"] = labels = labels.reshape(count, length)
         chains.info.update(
             mode_masses=masses if do_mix and survey.is_complete else masses * np.nan,
@@ -70,3 +74,10 @@ class ModeMixing:
 
     def _jumps(self) -> Jumps:
         return Jumps(self._backend, self._target.recentring, self._modes)
+
+
+def _locate(jumps: Jumps, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's likeliest mode, and its squared distance from that mode's fit."""
+    log_shares, z = jumps.assign(x)
+    labels = log_shares.argmax(axis=0)
+    return labels, np.sum(z[labels, np.arange(len(x))] ** 2, axis=1)

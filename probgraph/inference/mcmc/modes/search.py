@@ -15,8 +15,7 @@ STARTS, MIN_STARTS = 64, 16
 SCREENED = 8  # points for each start
 MAX_ENTRIES = 2**21  # of the points that are held at once
 FIRST_STEPS, TOLERANCE = 20, 1e-3
-MAX_LATER_STEPS, LATER_SHARE = 80, 1 / 8  # for the most promising climbs, if they have not ended
-HOPE = 10  # the log density, for each coordinate, that an unfinished climb may yet gain
+LATER_SHARE = 1 / 8  # of the climbs go on, the most promising of those that have not ended
 MAX_HESSIAN_ROWS = 2048  # in all
 LAPLACE_ERROR = 6.0  # in a log mass, beside 1/2 for each coordinate
 NEAR, FAR = 3, 100  # the reach of the starts around a known mode, in its standard deviations
@@ -45,7 +44,8 @@ def find_peaks(
     """
     home, size = anchors[0], anchors.shape[1]
     count = count or int(np.clip(MAX_ENTRIES // size, MIN_STARTS, STARTS))
-    tops, later_steps = evaluate(anchors)[0], min(12 + 3 * size, MAX_LATER_STEPS)
+    tops, _ = evaluate(anchors)
+    later_steps = min(6 * size, 200 if size <= 100 else 80)  # beyond, most are dear and in vain
     # Most points follow the prior. A flat one says nothing, so the rest surround the mode.
     total = int(np.clip(MAX_ENTRIES // size, count, SCREENED * count))
     reach = np.exp(rng.uniform(math.log(NEAR), math.log(FAR), (total // 4, 1)))
@@ -66,7 +66,8 @@ def find_peaks(
         return climbing.climb(evaluate, starts, shape, steps, TOLERANCE, first, stop)
 
     def select_new(peaks: climbing.Peaks) -> climbing.Peaks:
-        hope = np.where(peaks.is_converged, 0, HOPE * size)
+        # The more coordinates there are, the more an unfinished climb may yet gain.
+        hope = np.where(peaks.is_converged, 0, size * (10 + size))
         rows = np.flatnonzero((peaks.lp + hope > floor) & (distance(peaks.positions) >= ARRIVED))
         rows = rows[np.argsort(-(peaks.lp + size * peaks.log_widths)[rows], kind="stable")]
         rows = rows[_are_distinct(shape.whiten(peaks.positions[rows]))]
