@@ -49,7 +49,8 @@ def flat_baseline(table: CountTable, steps: int, *, seed: int = 0) -> CountForec
     """The forecast that repeats each place's last count, as FluSight's baseline does.
 
     Each step adds one of the place's past changes, with either sign, and the sum is cut off at 0.
-    A place that has no count gets NaN.
+    A place that has no count gets NaN. Daily counts with a weekly pattern are repeated for each
+    weekday by itself, since a baseline that repeats a Sunday would flatter any model.
     """
     with importing:
         import pandas as pd
@@ -59,15 +60,32 @@ def flat_baseline(table: CountTable, steps: int, *, seed: int = 0) -> CountForec
     counts, rng = table.counts, np.random.default_rng(seed)
     draws = np.full((_BASELINE_DRAWS, steps, counts.shape[1]), np.nan)
     for place, values in enumerate(counts.to_numpy(float).T):
-        if not (known := np.flatnonzero(~np.isnan(values))).size:
-            continue
-        changes = np.diff(values[known]) / np.sqrt(np.diff(known)) if known.size > 1 else [0.0]
-        shape = _BASELINE_DRAWS // 2, len(values) - 1 - known[-1] + steps
-        walks = (rng.choice(changes, shape) * rng.choice([-1, 1], shape)).cumsum(axis=1)[:, -steps:]
-        draws[..., place] = np.maximum(values[known[-1]] + np.concatenate([walks, -walks]), 0)
+        period = 7 if table.every == 1 and _has_weekly_pattern(values) else 1
+        for first in range(min(period, steps)):
+            earlier = values[(len(values) + first) % period :: period]
+            draws[:, first::period, place] = _walk_on(
+                earlier, len(range(first, steps, period)), rng
+            )
     dates = counts.index[-1] + pd.to_timedelta(table.every * np.arange(1, steps + 1), "D")
     coords = {"date": dates.to_numpy(), "place": list(counts.columns)}
     return CountForecast(table, xr.DataArray(draws, coords, ("draw", "date", "place")))
+
+
+def _has_weekly_pattern(daily: np.ndarray) -> bool:
+    """Whether, over two weeks or more, counts changed clearly less in a week than in a day."""
+    weekly, by_day = np.abs(daily[7:] - daily[:-7]), np.abs(np.diff(daily))[6:]
+    is_known = ~np.isnan(weekly + by_day)
+    return bool(is_known.sum() >= 7 and weekly[is_known].sum() < 0.75 * by_day[is_known].sum())
+
+
+def _walk_on(values: np.ndarray, steps: int, rng: np.random.Generator) -> np.ndarray | float:
+    """(draw, step): walks from the last of the values that is known, by their past changes."""
+    if not (known := np.flatnonzero(~np.isnan(values))).size:
+        return np.nan
+    changes = np.diff(values[known]) / np.sqrt(np.diff(known)) if known.size > 1 else [0.0]
+    shape = _BASELINE_DRAWS // 2, len(values) - 1 - known[-1] + steps
+    walks = (rng.choice(changes, shape) * rng.choice([-1, 1], shape)).cumsum(axis=1)[:, -steps:]
+    return np.maximum(values[known[-1]] + np.concatenate([walks, -walks]), 0)
 
 
 @dataclass(frozen=True, eq=False)

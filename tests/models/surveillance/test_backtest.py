@@ -41,6 +41,16 @@ def test_baseline_repeats_the_last_count_with_the_spread_of_past_changes():
     np.testing.assert_array_equal(draws.median("draw"), [[110, 50, np.nan]] * 2)
 
 
+def test_baseline_of_daily_counts_repeats_each_weekday_only_if_they_differ():
+    days = pd.date_range("2024-01-01", periods=24)
+    counts = pd.DataFrame(
+        {"weekly": np.resize([700.0, 0, 0, 0, 0, 0, 0], 24), "rising": range(24)}, days
+    )
+    medians = models.flat_baseline(CountTable(counts, 1), 12).draws.median("draw")
+    assert medians.sel(place="weekly").values.tolist() == [0, 0, 0, 0, 700, 0, 0, 0, 0, 0, 0, 700]
+    assert (medians.sel(place="rising") == 23).all()
+
+
 def test_each_refit_sees_only_the_past_and_is_scored_on_what_followed():
     table, seen = table_of(a=np.arange(20) * 10, b=[5] * 19 + [np.nan]), []
 
