@@ -86,7 +86,9 @@ def test_chains_with_low_log_density_are_named():
 
 
 @pytest.mark.slow
-def test_a_deterministic_does_not_hide_a_rare_mode():
+def test_a_deterministic_does_not_hide_a_rare_mode(monkeypatch):
+    """Warm-up's search for modes is off, since its jumps would leave nothing to warn of."""
+    monkeypatch.setattr("probgraph.inference.mcmc.warmup.MIN_SEARCH_BUDGET", 10**6)
     m = pg.Model()
     a = m.latent("a", dist.Mixture(dist.Categorical([0.5, 0.5]), dist.Normal([0, 3.6], 1)))
     m.deterministic("multiples", a * np.linspace(1, 2, 40))
