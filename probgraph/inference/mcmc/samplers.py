@@ -147,18 +147,15 @@ class HamiltonianSampler(_KernelSampler):
         if not self._modes.are_several:
             return super().sample(run, count)
         self._positions, self.buffers = self._allocate(count, self.size, self.plan)
-        warmup, buffers = self.warmup, self.buffers
-        for chain, buffer in zip(self.chains, buffers):
-            buffer.snapshot = buffer.snapshot or chain.snapshot()
-        run.set_state(lambda: {"warmup": warmup, "chains": [x.save() for x in buffers]})
+        self._track(run, self.warmup, self.buffers)
         for number, (positions, table) in self._modes.draws(self.draws(), count, self.plan):
-            for buffer, position, stats in zip(buffers, positions, table):
+            for buffer, position, stats in zip(self.buffers, positions, table):
                 buffer.positions[number], buffer.table[number] = position, stats
                 buffer.count, buffer.snapshot = (
                     number + 1,
                     buffer.snapshot._replace(count=number + 1),
                 )
-            run.report((number + 1) * len(buffers))
+            run.report((number + 1) * self.chain_count)
         return None
 
     def untransform(self, positions: np.ndarray) -> np.ndarray:

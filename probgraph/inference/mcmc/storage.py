@@ -25,7 +25,7 @@ from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson
 from probgraph.inference.mcmc.state import AdaptedState, Mode, Survey, WarmupState
 
-_METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
+METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
 _YEO_JOHNSON = Nullable(Record(YeoJohnson, centre="centre", width="width", skew="skew"))
 _DRAWS = Record(
     dict, positions="positions", whitened_gradients="whitened_gradients", statistics="table"
@@ -36,7 +36,7 @@ _TUNED_CHAINS = Record(
     positions="positions",
     log_densities="lp",
     gradients="gradients",
-    metrics=("metrics", Many(_METRIC)),
+    metrics=("metrics", Many(METRIC)),
     pooled="pooled",
     step_sizes="step_sizes",
     sign_changes="reversals",
@@ -48,7 +48,7 @@ _MODE = Record(
     Mode,
     chains=("chains", _TUNED_CHAINS),
     centre="centre",
-    shape=("shape", _METRIC),
+    shape=("shape", METRIC),
     draws=("draws", _WINDOW),
     log_densities="lp",
     warmup_draws="warmup_draws",
@@ -121,7 +121,7 @@ HAMILTONIAN = threaded_chains(
         position="position",
         whitened_gradient="whitened_gradient",
         log_density="lp",
-        metric=("metric", _METRIC),
+        metric=("metric", METRIC),
         step_size="step_size",
         log_step_change="log_step",
         sign_changes="reversals",
@@ -140,7 +140,7 @@ SLICE = threaded_chains(
         draw_count="count",
         position="position",
         log_density="lp",
-        metric=("metric", _METRIC),
+        metric=("metric", METRIC),
         evaluation_count="evaluations",
         move_count="moves",
     ),
@@ -154,7 +154,7 @@ _VECTORIZED_CHAINS = _VectorizedState(
     pooled="pooled",
     step_sizes="step_sizes",
     sign_changes="reversals",
-    metric=("metric", Nullable(_METRIC)),
+    metric=("metric", Nullable(METRIC)),
     trajectory_steps="max_steps",
     centring="centring",
     yeo_johnson=("transform", _YEO_JOHNSON),

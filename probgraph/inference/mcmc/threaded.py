@@ -99,15 +99,19 @@ class ThreadedSampler(Sampler):
             buffer.restore(saved)
         return positions[:, :count], buffers
 
+    def _track(self, run: Run, warmup: Any, buffers: Sequence[DrawBuffer]) -> None:
+        """Have any checkpoint save these buffers, from which the chains can go on."""
+        for chain, buffer in zip(self.chains, buffers):
+            buffer.snapshot = buffer.snapshot or chain.snapshot()
+        run.set_state(lambda: {"warmup": warmup, "chains": [x.save() for x in buffers]})
+
     def _fill(
         self, run: Run, warmup: Any, buffers: Sequence[DrawBuffer], plan: Any, done: int = 0
     ) -> None:
         """Run each chain until its buffer is full."""
         pairs = list(zip(self.chains, buffers))
         if any(buffer.count < len(buffer.positions) for buffer in buffers):
-            for chain, buffer in pairs:
-                buffer.snapshot = buffer.snapshot or chain.snapshot()
-            run.set_state(lambda: {"warmup": warmup, "chains": [x.save() for x in buffers]})
+            self._track(run, warmup, buffers)
         seconds = sum(chain.seconds_per_draw * len(buffer.positions) for chain, buffer in pairs)
         _run_in_turns(
             deque(chain.run(buffer, plan) for chain, buffer in pairs),

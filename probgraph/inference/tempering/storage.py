@@ -6,18 +6,16 @@ They are the file format, and are documented in docs/inference/checkpoints.md.
 from __future__ import annotations
 
 from probgraph.inference.checkpoint.schema import Many, Record
-from probgraph.inference.mcmc.kernels.metric import Metric
-from probgraph.inference.mcmc.storage import threaded_chains
+from probgraph.inference.mcmc.storage import METRIC, threaded_chains
 from probgraph.inference.tempering.chain import Snapshot, Warmup
 from probgraph.inference.tempering.kernel import Ladder, Rungs
 from probgraph.inference.tempering.peaks import Peak
 
-_METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
-_PEAK = Record(Peak, centre="centre", shape=("shape", _METRIC), log_mass="log_mass")
+_PEAK = Record(Peak, centre="centre", shape=("shape", METRIC), log_mass="log_mass")
 _LADDER = Record(
     Ladder,
     inverse_temperatures="betas",
-    metrics=("metrics", Many(_METRIC)),
+    metrics=("metrics", Many(METRIC)),
     centrings="centrings",
     peaks=("peaks", Many(_PEAK)),
 )

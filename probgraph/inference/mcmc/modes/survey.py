@@ -19,6 +19,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from probgraph.inference.mcmc.adaptation import rules
+from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.modes import climbing, regions, search
 from probgraph.inference.mcmc.modes.jumps import Jumps, burn_in, convert
@@ -244,7 +245,7 @@ class Surveyor:
         )
         draws = jumps.draws(ends[labels, np.arange(count)], plan, self._settings.seed)
         for positions, table in itertools.islice(draws, burn_in(gap)):  # noqa: B007
-            self._evaluations += count * len(modes) + int(table[:, 4].sum())
+            self._evaluations += count * len(modes) + int(DrawStats.of(table).n_steps.sum())
         modes = tuple(
             mode._replace(draws=mode.draws.take(slice(0)), lp=mode.lp[:0]) for mode in modes
         )
