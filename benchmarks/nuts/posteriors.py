@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import functools
-import json
-import os
-import zipfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-Data = dict[str, Any]
+from benchmarks.nuts.files import Data, posteriordb_data, read_posteriordb
+from benchmarks.nuts.hard.data import LOADERS
+
 Draws = Mapping[str, np.ndarray]  # each of shape (chain, draw, ...)
 
 # A posterior is a row here, and a function of the same name in each `with_*.py`.
@@ -77,8 +75,9 @@ def runge_kutta_step(derivative: Callable[..., Any], state: Any, h: float) -> tu
 def load_data(posterior: str) -> Data:
     if posterior == "sir":
         return BOARDING_SCHOOL
-    fields = _read("data/data", POSTERIORDB[posterior].partition("-")[0])
-    return {name: np.array(x) if isinstance(x, list) else x for name, x in fields.items()}
+    if posterior in LOADERS:
+        return LOADERS[posterior]()
+    return posteriordb_data(POSTERIORDB[posterior].partition("-")[0])
 
 
 @functools.cache
@@ -90,7 +89,7 @@ def reference(posterior: str) -> dict[str, Moments]:
 
     if posterior in long_runs.TARGET_ACCEPT:
         return {name: moments(x) for name, x in scalars(long_runs.load(posterior)).items()}
-    chains = _read("reference_posteriors/draws/draws", POSTERIORDB[posterior])
+    chains = read_posteriordb("reference_posteriors/draws/draws", POSTERIORDB[posterior])
     return {name: moments(np.array([chain[name] for chain in chains])) for name in chains[0]}
 
 
@@ -139,10 +138,3 @@ def diagnostic(function: str, method: str, draws: np.ndarray) -> float:
         import arviz
     options = {"prob": (0.05, 0.95)} if method == "tail" else {}
     return float(np.squeeze(getattr(arviz, function)(draws, method=method, **options)))
-
-
-def _read(folder: str, name: str) -> Any:
-    if not (root := os.environ.get("POSTERIORDB")):
-        raise FileNotFoundError("Set POSTERIORDB to a clone of github.com/stan-dev/posteriordb.")
-    with zipfile.ZipFile(Path(root, "posterior_database", folder, f"{name}.json.zip")) as archive:
-        return json.loads(archive.read(f"{name}.json"))
