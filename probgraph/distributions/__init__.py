@@ -5,6 +5,8 @@ from probgraph.distributions.base.distribution import Distribution
 from probgraph.distributions.base.parameters import Parameter
 from probgraph.distributions.combinators.censored import (
     Censored,
+    IntervalCensored,
+    IntervalCensoredDistribution,
     LeftCensoredDistribution,
     RightCensoredDistribution,
 )
@@ -49,6 +51,7 @@ from probgraph.distributions.discrete.categorical import (
     Categorical,
     DiscreteUniform,
     OrderedLogistic,
+    OrderedProbit,
 )
 from probgraph.distributions.discrete.poisson import Geometric, NegativeBinomial2, Poisson
 from probgraph.distributions.divergence import kl_divergence
@@ -99,6 +102,8 @@ __all__ = [
     "HurdleDistribution",
     "HyperGeometric",
     "Independent",
+    "IntervalCensored",
+    "IntervalCensoredDistribution",
     "InverseGamma",
     "Kumaraswamy",
     "LKJCholesky",
@@ -119,6 +124,7 @@ __all__ = [
     "NegativeBinomial2",
     "Normal",
     "OrderedLogistic",
+    "OrderedProbit",
     "Parameter",
     "Pareto",
     "Poisson",

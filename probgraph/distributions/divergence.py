@@ -39,6 +39,7 @@ from probgraph.distributions.discrete.binomial import (
 from probgraph.distributions.discrete.categorical import (
     Categorical,
     OrderedLogistic,
+    OrderedProbit,
     category_log_probs,
 )
 from probgraph.distributions.discrete.poisson import Geometric, Poisson
@@ -201,7 +202,7 @@ def _binomial(p: Binomial, q: Binomial) -> Node:
     return _times_total_count(p, q, _bernoulli(p, q))
 
 
-@_rule_for(Categorical, OrderedLogistic)
+@_rule_for(Categorical, OrderedLogistic, OrderedProbit)
 def _categorical(p: Any, q: Any) -> Node:
     log_p, log_q = category_log_probs(p), category_log_probs(q)
     log_p = _require_equal(log_p, log_p.shape[-1], log_q.shape[-1], "numbers of categories")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
+from probgraph.core.primitives.casting import threshold
 from probgraph.core.primitives.special import log1mexp
 from probgraph.distributions.base.distribution import Distribution, as_float
 from probgraph.distributions.constraints import Bounds, Constraint, Independent
@@ -44,6 +45,11 @@ def has_atoms(support: Constraint) -> bool:
     return isinstance(support, WithAtoms)
 
 
+def is_continuous(support: Constraint) -> bool:
+    """Whether no single point has a mass."""
+    return not support.is_discrete and not has_atoms(support)
+
+
 def atoms_of(support: Constraint, x: Node) -> Node:
     """Which entries of `x` are scored by a mass rather than a density."""
     if isinstance(support, Independent):
@@ -75,6 +81,31 @@ def log_from(distribution: Distribution, x: Node) -> Node:
         if has_atoms(distribution.support)
         else above
     )
+
+
+def log_between(base: Distribution, low: Node, high: Node, closed: bool) -> Node:
+    """log P(low <= X <= high), without `low` itself unless it is `closed`.
+
+    It comes from the smaller log tail, so the interval may lie arbitrarily far out.
+    """
+    onward = log_from(base, low) if closed else base.log_sf(low)
+    before, through = log_below(base, low) if closed else base.log_cdf(low), base.log_cdf(high)
+    on_right = onward < through
+    larger = pg.where(on_right, onward, through)
+    smaller = pg.where(on_right, base.log_sf(high), before)
+    mass = log_difference(larger, smaller)
+    if not is_continuous(base.support):
+        return mass
+    # Where the tails all but cancel and the density is all but flat, Simpson's rule is better.
+    eps = threshold(lambda limits: limits.eps, mass.dtype)
+    reach = threshold(lambda limits: 3 * float(limits.eps) ** 0.2, mass.dtype)
+    middle = base.log_prob((low + high) / 2)
+    left, right = base.log_prob(low) - middle, base.log_prob(high) - middle
+    is_narrow = (larger - smaller < reach) & (pg.abs(left) + pg.abs(right) < reach) & (low < high)
+    simpson = middle + pg.log((high - low) * (pg.exp(left) + 4 + pg.exp(right)) / 6)
+    # It is not across a kink, which shows as a gap that the tails' rounding cannot explain.
+    is_off = pg.abs(simpson - mass) * (larger - smaller) > 1000 * eps * (1 - larger)
+    return pg.where(is_narrow & ~(is_off & (larger > smaller)), simpson, mass)
 
 
 def log_difference(larger: Node, smaller: Node) -> Node:

@@ -7,13 +7,11 @@ from collections.abc import Iterator
 
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
-from probgraph.core.primitives.casting import threshold
 from probgraph.distributions import constraints
 from probgraph.distributions.base.atoms import (
     WithAtoms,
-    has_atoms,
-    log_below,
-    log_difference,
+    is_continuous,
+    log_between,
     log_from,
 )
 from probgraph.distributions.base.distribution import Distribution, Pair, typical_range
@@ -58,14 +56,10 @@ class TruncatedDistribution(Combinator):
         inside = constraints.interval(*bounds)
         return WithAtoms(inside, whole.is_atom) if isinstance(whole, WithAtoms) else inside
 
-    @property
-    def _is_continuous(self) -> bool:
-        return not self.base_dist.support.is_discrete and not has_atoms(self.base_dist.support)
-
     def _relations(self) -> Iterator[Requirement]:
         low, high = ends(overlap(self.base_dist.support.bounds, self._limits))
         rule = "the bounds must leave some of the base's support"
-        holds = low < high if self._is_continuous else low <= high
+        holds = low < high if is_continuous(self.base_dist.support) else low <= high
         yield Requirement(holds, rule, {"the lower end": low, "the upper end": high})
 
     def _log_mass(self, low: Node | None, high: Node | None, closed: bool = True) -> Node:
@@ -73,28 +67,9 @@ class TruncatedDistribution(Combinator):
         base = self.base_dist
         if low is None:
             return self._zero if high is None else base.log_cdf(high)
-        onward = log_from(base, low) if closed else base.log_sf(low)
         if high is None:
-            return onward
-        before, through = log_below(base, low) if closed else base.log_cdf(low), base.log_cdf(high)
-        on_right = onward < through
-        larger = pg.where(on_right, onward, through)
-        smaller = pg.where(on_right, base.log_sf(high), before)
-        mass = log_difference(larger, smaller)
-        if not self._is_continuous:
-            return mass
-        # Where the tails all but cancel and the density is all but flat, Simpson's rule is better.
-        eps = threshold(lambda limits: limits.eps, mass.dtype)
-        reach = threshold(lambda limits: 3 * float(limits.eps) ** 0.2, mass.dtype)
-        middle = base.log_prob((low + high) / 2)
-        left, right = base.log_prob(low) - middle, base.log_prob(high) - middle
-        is_narrow = (
-            (larger - smaller < reach) & (pg.abs(left) + pg.abs(right) < reach) & (low < high)
-        )
-        simpson = middle + pg.log((high - low) * (pg.exp(left) + 4 + pg.exp(right)) / 6)
-        # It is not across a kink, which shows as a gap that the tails' rounding cannot explain.
-        is_off = pg.abs(simpson - mass) * (larger - smaller) > 1000 * eps * (1 - larger)
-        return pg.where(is_narrow & ~(is_off & (larger > smaller)), simpson, mass)
+            return log_from(base, low) if closed else base.log_sf(low)
+        return log_between(base, low, high, closed)
 
     def _log_prob(self, x: Node) -> Node:
         mass = self._log_mass(*self._limits)

@@ -21,7 +21,7 @@ from probgraph.distributions.base.distribution import (
 )
 from probgraph.distributions.base.parameters import Parameter, Requirement
 from probgraph.distributions.combinators.base import Combinator
-from probgraph.distributions.combinators.censored import FlaggedCensoring
+from probgraph.distributions.combinators.censored import CensoredLikelihood
 from probgraph.distributions.combinators.truncated import TruncatedDistribution
 from probgraph.distributions.constraints import Constraint, extended_real, hull, unit_interval
 from probgraph.distributions.discrete.poisson import NegativeBinomial2, Poisson
@@ -44,7 +44,7 @@ class ZeroInflatedDistribution(Combinator):
         self, base_dist: Distribution, *, gate: ArrayLike = None, gate_logits: ArrayLike = None
     ) -> None:
         self.base_dist = self._checked(base_dist, "base_dist", univariate=True)
-        if isinstance(base_dist, FlaggedCensoring):
+        if isinstance(base_dist, CensoredLikelihood):
             raise ValueError("The zeros would escape the censoring. Add them first, then censor.")
         super().__init__(gate=gate, gate_logits=gate_logits)
         exactly_one(self, "gate", "gate_logits")

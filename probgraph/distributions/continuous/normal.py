@@ -32,7 +32,7 @@ from probgraph.distributions.continuous.location_scale import (
     with_side,
 )
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.numerics.tails import from_smaller, integral
+from probgraph.distributions.numerics.tails import effective_width, from_smaller, integral
 
 NORMAL_ENTROPY = 0.5 + LOG_SQRT_2PI
 
@@ -261,13 +261,10 @@ class TruncatedNormal(Distribution):
         beyond = _scaled_tail(pg.abs(last - loc) / scale) * pg.exp(self._log_drop(last, mode))
         onward = pg.where(pg.isinf(first), 1, pg.where(near > 0, _scaled_tail(near), ndtr(-near)))
         wide = pg.log(onward - pg.where(pg.isinf(last), 0, beyond)) + LOG_SQRT_2PI
-        # A narrow interval is integrated by the Taylor series about its middle.
         width, middle = (high - low) / scale, near + (high - low) / scale / 2
-        w2, s2 = pg.square(width), pg.square(width * middle)
-        series = (s2 - w2) / 24 + (s2 * (s2 - 6 * w2) + 3 * pg.square(w2)) / 1920
+        is_narrow, log_width = effective_width(width, middle)
         offset = pg.where(near > 0, width / 2, middle)
-        narrow = pg.log(width) + pg.log1p(series) - offset * (middle - offset / 2)
-        return pg.where(w2 + s2 < 1e-3, narrow, wide)
+        return pg.where(is_narrow, log_width - offset * (middle - offset / 2), wide)
 
     def _mode(self, low: Node | None, high: Node | None) -> Node:
         mode = self.loc if low is None else pg.where(low > self.loc, low, self.loc)

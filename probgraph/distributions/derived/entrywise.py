@@ -19,7 +19,7 @@ from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
 from probgraph.distributions.base.distribution import Distribution, Draw, Pair, as_float
 from probgraph.distributions.base.tree import replace_nodes, tree_map
 from probgraph.distributions.bijectors import Bijector, Power, supports
-from probgraph.distributions.combinators.censored import FlaggedCensoring
+from probgraph.distributions.combinators.censored import CensoredLikelihood
 from probgraph.distributions.constraints import has_volume, last_axes
 from probgraph.distributions.continuous.gamma import Exponential, Gamma
 from probgraph.distributions.continuous.location_scale import LocationScale
@@ -64,7 +64,7 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     state.mark_counted(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
     distribution = replace_nodes(op.distribution(node), {x: state.resolve(x) for x in given})
     # Flags say how data were censored. What is drawn is the base, and so that is what is scored.
-    distribution = tree_map(distribution, FlaggedCensoring, lambda flagged: flagged.base_dist)
+    distribution = tree_map(distribution, CensoredLikelihood, lambda flagged: flagged.base_dist)
     if (point := degenerate_value(distribution)) is not None:
         return point_mass(point, value)
     return _score_draw(require_width(distribution), value, state)

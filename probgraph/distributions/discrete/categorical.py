@@ -1,4 +1,4 @@
-"""Choices of one category: categorical, ordered logistic and discrete uniform."""
+"""Choices of one category: categorical, ordinal and discrete uniform."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.random import Keys
-from probgraph.core.primitives.special import log1mexp, log_expit
+from probgraph.core.primitives.special import log1mexp, log_expit, log_ndtr
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
 from probgraph.distributions.base.parameters import Parameter, Requirement, at_most
 from probgraph.distributions.constraints import Constraint, integer, integer_interval
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.numerics.tails import from_smaller, reverse_cumsum
+from probgraph.distributions.numerics.tails import from_smaller, log_normal_mass, reverse_cumsum
 
 
 def exact_log_softmax(logits: Node) -> Node:
@@ -117,7 +117,29 @@ class Categorical(CategoryProbs, CategoricalBase):
         return pg.logsumexp(pg.where(among, self._category_log_probs, -math.inf), -1)
 
 
-class OrderedLogistic(CategoricalBase):
+class Ordinal(CategoricalBase):
+    """The base of families that report between which cutpoints `predictor` plus noise falls."""
+
+    predictor = Parameter(constraints.real)
+    cutpoints = Parameter(constraints.ordered_vector)
+
+    @property
+    def probs(self) -> Node:
+        """The probability of each category, along a last axis after those of the batch."""
+        return self._summary(self._category_probs, (self._count,))
+
+    @property
+    def _count(self) -> Any:
+        return self.cutpoints.shape[-1] + 1
+
+    @property
+    def _edges(self) -> Pair:
+        """The cutpoints below and above each category."""
+        end = pg.full((*self.cutpoints.shape[:-1], 1), math.inf, self.cutpoints.dtype)
+        return pg.concatenate([-end, self.cutpoints], -1), pg.concatenate([self.cutpoints, end], -1)
+
+
+class OrderedLogistic(Ordinal):
     """P(X <= k) = sigmoid(cutpoints[k] - predictor), so that K - 1 cutpoints give K categories.
 
     Args:
@@ -125,23 +147,10 @@ class OrderedLogistic(CategoricalBase):
         cutpoints: The increasing boundaries between the categories, along the last axis.
     """
 
-    predictor = Parameter(constraints.real)
-    cutpoints = Parameter(constraints.ordered_vector)
-
-    @property
-    def _count(self) -> Any:
-        return self.cutpoints.shape[-1] + 1
-
     @property
     def _category_log_probs(self) -> Node:
         low, high = self._edges
         return _log_between(self.predictor[..., None], low, high) + log1mexp(low - high)
-
-    @property
-    def _edges(self) -> Pair:
-        """The cutpoints below and above each category."""
-        end = pg.full((*self.cutpoints.shape[:-1], 1), math.inf, self.cutpoints.dtype)
-        return pg.concatenate([-end, self.cutpoints], -1), pg.concatenate([self.cutpoints, end], -1)
 
     def _log_prob(self, x: Node) -> Node:
         low, high = self._edges
@@ -151,6 +160,27 @@ class OrderedLogistic(CategoricalBase):
     def _log_tails(self, x: Node) -> Pair:
         margin = _pick(self._edges[1], x) - self.predictor
         return log_expit(margin), log_expit(-margin)
+
+
+class OrderedProbit(Ordinal):
+    """P(X <= k) = Φ(cutpoints[k] - predictor), so that K - 1 cutpoints give K categories.
+
+    Args:
+        predictor: The mean of a latent normal of scale 1. A larger one favours later categories.
+        cutpoints: The increasing boundaries between the categories, along the last axis.
+    """
+
+    @property
+    def _category_log_probs(self) -> Node:
+        return log_normal_mass(self.predictor[..., None], *self._edges)
+
+    def _log_prob(self, x: Node) -> Node:
+        low, high = self._edges
+        return log_normal_mass(self.predictor, _pick(low, x), _pick(high, x))
+
+    def _log_tails(self, x: Node) -> Pair:
+        margin = _pick(self._edges[1], x) - self.predictor
+        return log_ndtr(margin), log_ndtr(-margin)
 
 
 def category_log_probs(distribution: CategoricalBase | CategoryProbs) -> Node:

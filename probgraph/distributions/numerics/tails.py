@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
-from probgraph.core.primitives.special import horner, log1mexp
+from probgraph.core.primitives.special import horner, log1mexp, log_ndtr
 from probgraph.core.special.expansions import POINTS, WEIGHTS
+from probgraph.core.special.stirling import LOG_SQRT_2PI
 
 Pair = tuple[Node, Node]
 
@@ -59,3 +60,22 @@ def integral(f: Callable[[Node], Node], width: Node) -> Node:
 def reverse_cumsum(x: Node) -> Node:
     """For each entry along the last axis, the sum of it and all later ones."""
     return pg.flip(pg.cumsum(pg.flip(x, -1), -1), -1)
+
+
+def log_normal_mass(loc: Node, low: Node, high: Node) -> Node:
+    """log P(low < X < high) for X ~ Normal(loc, 1). One of the ends may be infinite."""
+    is_right = loc - low < high - loc  # then it is mirrored, so that both tails are small
+    near = pg.where(is_right, loc - low, high - loc)
+    far = pg.where(is_right, loc - high, low - loc)
+    outer = log_ndtr(near)
+    wide = outer + pg.where(pg.isinf(far), 0, log1mexp(log_ndtr(far) - outer))
+    middle = near - (high - low) / 2
+    is_narrow, log_width = effective_width(high - low, middle)
+    return pg.where(is_narrow, log_width - 0.5 * pg.square(middle) - LOG_SQRT_2PI, wide)
+
+
+def effective_width(width: Node, middle: Node) -> Pair:
+    """Whether an interval is narrow, and if so log(mass / φ(middle)), by the Taylor series of φ."""
+    w2, s2 = pg.square(width), pg.square(width * middle)
+    series = (s2 - w2) / 24 + (s2 * (s2 - 6 * w2) + 3 * pg.square(w2)) / 1920
+    return w2 + s2 < 1e-3, pg.log(width) + pg.log1p(series)

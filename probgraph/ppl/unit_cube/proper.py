@@ -12,7 +12,7 @@ from probgraph import distributions as dist
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Distribution, constraints
-from probgraph.distributions.combinators.censored import FlaggedCensoring
+from probgraph.distributions.combinators.censored import CensoredLikelihood
 from probgraph.distributions.combinators.truncated import log_interval_mass
 from probgraph.distributions.constraints import Constraint, entry_constraint, is_box
 from probgraph.ppl.spec import restricted
@@ -46,7 +46,7 @@ def proper_prior(latent: Latent, model: ModelBase) -> ProperPrior:
     for part in parts_of(found.distribution):
         if isinstance(part, dist.Flat):
             raise _improper_error()
-        if isinstance(part, FlaggedCensoring):
+        if isinstance(part, CensoredLikelihood):
             raise ValueError(f"{type(part).__name__} scores data, and cannot be a prior.")
     return found
 

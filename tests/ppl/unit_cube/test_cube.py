@@ -337,6 +337,7 @@ def test_every_family_is_in_a_table():
     members = {name: getattr(dist, name) for name in dist.__all__}
     families = {name for name, x in members.items() if hasattr(x, "log_prob")}
     improper = {"Distribution", "Flat", "LeftCensoredDistribution", "RightCensoredDistribution"}
+    improper |= {"IntervalCensored", "IntervalCensoredDistribution"}
     assert families - tried - improper == {"ZeroInflatedNegativeBinomial2"}
 
 
