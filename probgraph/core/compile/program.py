@@ -15,6 +15,7 @@ from probgraph.core.graph.leaves import Constant
 from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.sizes import require_static
 from probgraph.core.primitives.foreign import JaxOp, Pullback, Vmapped, Wrapped
+from probgraph.core.primitives.indexing import mark_checked
 from probgraph.core.runtime.devices import is_key
 from probgraph.core.runtime.xla import double_precision
 
@@ -46,7 +47,7 @@ class Program:
             and node not in sizes
         }
         self.constants = tuple(lifted.values())
-        self.body = _TracedBody([*inputs, *lifted], outputs)
+        self.body = _TracedBody([*inputs, *lifted], mark_checked(outputs, lifted))
 
     @functools.cached_property
     def calls_host(self) -> bool:

@@ -14,12 +14,14 @@ from probgraph.core.graph.node import ArrayLike, BatchContext, Batched, Collecti
 from probgraph.core.graph.types import ShapeError, Type, common_length
 from probgraph.core.primitives.casting import promote
 from probgraph.core.primitives.shapes import broadcast_shapes, broadcast_to
+from probgraph.core.runtime import xla
 
 Labels = tuple[int, ...]
 
 # XLA hands a product of two matrices to a library. A call takes as long as this many
 # multiplications, and stops the loop around it from being one kernel.
 _MAX_INLINE_PRODUCTS = 4000
+_ROWS_PER_PASS = 8  # few enough that LLVM unrolls the sum over them
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class Contract(Op):
         is_small = 0 < math.prod(lengths.values()) <= _MAX_INLINE_PRODUCTS
         if is_small and len(self.out) > 1 and node.dtype.kind == "f":
             return self._inline(lengths, *args)
+        (_, vector), (labels, matrix) = sorted(
+            zip((self.left, self.right), args), key=lambda side: len(side[0])
+        )
+        is_matvec = (vector.ndim, matrix.ndim, len(self.out)) == (1, 2, 1) and matrix.size > 0
+        if is_matvec and node.dtype.kind == "f" and xla.is_serial():
+            return serial_matvec(matrix, vector, transpose=labels[1] in self.out)
         return self._by_library(*args)
 
     def _inline(self, lengths: dict[int, int], *args: Any) -> Any:
@@ -94,6 +102,31 @@ class Contract(Op):
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
         label = (self.left, self.right)[position][axis]
         return self.out.index(label) if label in self.out else Collective.ALL_REDUCE
+
+
+def serial_matvec(matrix: Any, vector: Any, transpose: bool = False) -> Any:
+    """A v or A' v of traced arrays, in forms that become SIMD code which reads A row by row.
+
+    Within one kernel, XLA's own product is a chain of scalar additions, up to ten times slower.
+    """
+    if not transpose:
+        vector = lax.optimization_barrier(vector)  # or it is computed again for every row
+        return lax.reduce_sum(matrix * lax.broadcast_in_dim(vector, matrix.shape, (1,)), (1,))
+
+    def combine_rows(start: Any, count: int) -> Any:
+        weights, rows = (
+            lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
+            for x in (vector, matrix)
+        )
+        return lax.reduce_sum(rows * lax.broadcast_in_dim(weights, rows.shape, (0,)), (0,))
+
+    def add_pass(number: Any, total: Any) -> Any:
+        return total + combine_rows(rest + number * _ROWS_PER_PASS, _ROWS_PER_PASS)
+
+    if len(matrix) <= 4 * _ROWS_PER_PASS:
+        return combine_rows(0, len(matrix))
+    passes, rest = divmod(len(matrix), _ROWS_PER_PASS)
+    return lax.fori_loop(0, passes, add_pass, combine_rows(0, rest))
 
 
 def contract(

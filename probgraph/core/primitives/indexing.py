@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from probgraph.core.graph.node import (
     PortableOp,
     broadcast_axis,
 )
-from probgraph.core.graph.traversal import known_length, known_value
+from probgraph.core.graph.traversal import known_length, known_value, rebuild, transform
 from probgraph.core.graph.types import (
     INT,
     Axes,
@@ -46,9 +46,11 @@ from probgraph.core.primitives.shapes import (
     reshape,
 )
 from probgraph.core.runtime.hoisting import traced_constant
+from probgraph.core.runtime.xla import is_serial
 
 _OUT_OF_RANGE = "index {} is out of range for an axis of length {}"
 _MASK_MISFITS = "a mask of length {} indexes an axis of length {}"
+_COPIES, _MIN_REPEATS = 4, 16  # see `_sum_by_position`
 
 
 class Slot(enum.Enum):
@@ -118,6 +120,17 @@ class InRange(PortableOp):
 
     def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
         return broadcast_axis(node, position, axis)
+
+
+@dataclass(frozen=True)
+class Checked(PortableOp):
+    """Constant positions, which were checked on the host, after they have become an argument."""
+
+    def infer(self, *inputs: Node) -> Type:
+        return inputs[0].type
+
+    def compute(self, xp: Any, node: Node, *args: Any) -> Any:
+        return args[0]
 
 
 @dataclass(frozen=True)
@@ -202,6 +215,9 @@ class Update(Op):
             return window.write(x, value, self.adds)
         if not x.size:
             return x
+        is_crowded = x.ndim == value.ndim == len(key) == 1 and len(value) >= _MIN_REPEATS * len(x)
+        if self.adds and is_crowded and x.dtype.kind == "f" and is_serial():
+            return x + _sum_by_position(key[0], value, len(x))
         target = jnp.asarray(x).at[key]
         add = target.max if x.dtype == bool else target.add  # booleans add as in NumPy, by "or"
         return (add if self.adds else target.set)(value, **_access(node.inputs[2:]))
@@ -329,8 +345,33 @@ def static_key(pattern: Pattern, operands: Sequence[Node], args: Sequence[Any]) 
 
 def _access(operands: Sequence[Node]) -> dict[str, Any]:
     """Constant positions were checked on the host; with others, a bad read gives NaN."""
-    mode = "promise_in_bounds" if all(x.is_constant for x in operands) else "fill"
-    return {"mode": mode, "wrap_negative_indices": False}
+    is_checked = all(x.is_constant or isinstance(x.op, Checked) for x in operands)
+    return {"mode": "promise_in_bounds" if is_checked else "fill", "wrap_negative_indices": False}
+
+
+def mark_checked(outputs: Sequence[Node], constants: Container[Node]) -> list[Node]:
+    """Wrap these constants in `Checked` where they are positions, so that no read needs a mask."""
+
+    def mark(_: Node, node: Node) -> Node:
+        if not isinstance(node.op, Index | Update):
+            return node
+        first = 1 if isinstance(node.op, Index) else 2
+        positions = [Checked()(x) if x in constants else x for x in node.inputs[first:]]
+        return rebuild(node, [*node.inputs[:first], *positions])
+
+    return transform(outputs, mark)
+
+
+def _sum_by_position(positions: Any, values: Any, length: int) -> Any:
+    """The sum of the values at each position. One that is out of range is dropped.
+
+    Rows of a table are often sorted by group, and each addition would wait for the one before it.
+    So successive rows go to different copies of the sum.
+    """
+    copy = lax.iota(int, len(positions)) & (_COPIES - 1)
+    places = lax.clamp(-1, positions.astype(int), length) * _COPIES + copy
+    sums = jnp.zeros(length * _COPIES, values.dtype).at[places]
+    return sums.add(values, mode="drop", wrap_negative_indices=False).reshape(length, -1).sum(1)
 
 
 def as_positions(item: Any) -> Node:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -34,12 +35,22 @@ _LOOP_THRESHOLD = "xla_cpu_small_while_loop_byte_threshold"
 ONE_KERNEL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # Summing by a tree stores every summand first, which costs a third of the time to compile and run.
 # Only float32 needs it for accuracy.
-PLAIN_SUM_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+_DISABLED_PASSES = "xla_disable_hlo_passes"
+PLAIN_SUM_OPTIONS = {_DISABLED_PASSES: "tree_reduction_rewriter"}
+# One operation that is shared among threads splits up the loop around it. It pays only if large.
+_PARALLEL_PASS, _MIN_PARALLEL_SIZE = "cpu-parallel-task-assigner", 2**20
+
+_is_serial = ContextVar("is_serial", default=False)
 
 
 def double_precision() -> AbstractContextManager[Any]:
     """Turn on float64 for a block, in the calling thread alone."""
     return jax.enable_x64(True)
+
+
+def is_serial() -> bool:
+    """Whether the program being traced is for one CPU thread, and will not be vectorized."""
+    return _is_serial.get()
 
 
 @functools.cache
@@ -77,15 +88,18 @@ def compile_function(
     function: Callable[..., Any],
     *example_args: Any,
     one_kernel: bool = False,
+    serial: bool = False,
     donate: int | tuple[int, ...] = (),
     on_compile: Callable[[], object] | None = None,
 ) -> Executable:
     """Compile `function` for arguments like `example_args`. Call it under `double_precision`.
 
     With `one_kernel`, loops become a single piece of single-threaded machine code where XLA can
-    do so, which suits small models. `on_compile` is called once tracing is over: XLA then works
-    without the GIL, which leaves Python free for other threads. The results may overwrite the
-    arguments at the positions in `donate`. The program runs on the devices of its arguments.
+    do so, which suits small models. `serial` adds that the function is one chain's and holds no
+    `jax.vmap`, so that ops may take the forms that suit one thread. `on_compile` is called once
+    tracing is over: XLA then works without the GIL, which leaves Python free for other threads.
+    The results may overwrite the arguments at the positions in `donate`. The program runs on the
+    devices of its arguments.
 
     A `functools.partial` with hashable arguments finds an equal one in memory, and a function of
     our own code alone is kept on disk too. Any other is traced, and sought in memory by its trace.
@@ -96,12 +110,17 @@ def compile_function(
         leaves, structure = jax.tree.flatten(examples)
         mesh = next((x.sharding.mesh for x in leaves if x.sharding is not None), None)
         devices = (default_device(),) if mesh is None else tuple(mesh.devices.flat)
-        options = _one_kernel_options(leaves, devices[0]) if one_kernel else {}
-        context = structure, *leaves, donate, *options.items(), devices, cache.settings()
+        is_cpu = devices[0].platform == "cpu"
+        options = _one_kernel_options(leaves, serial) if one_kernel and is_cpu else {}
+        context = structure, *leaves, donate, serial, *options.items(), devices, cache.settings()
         compilation = _Compilation(examples, donate, options, mesh, devices, context, on_compile)
-        return _from_memory(
-            _function_key(function), context, lambda: compilation.executable(function)
-        )
+        token = _is_serial.set(serial and is_cpu)
+        try:
+            return _from_memory(
+                _function_key(function), context, lambda: compilation.executable(function)
+            )
+        finally:
+            _is_serial.reset(token)
 
 
 @dataclass
@@ -225,12 +244,13 @@ def default_device() -> Any:
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def _one_kernel_options(leaves: list[Any], device: Any) -> dict[str, str]:
-    if device.platform != "cpu":
-        return {}
-    is_single = any(x.dtype == np.float32 for x in leaves)
-    is_users = "xla_disable_hlo_passes" in os.environ.get("XLA_FLAGS", "")
-    return ONE_KERNEL_OPTIONS | ({} if is_single or is_users else PLAIN_SUM_OPTIONS)
+def _one_kernel_options(leaves: list[Any], serial: bool) -> dict[str, str]:
+    passes = [] if any(x.dtype == np.float32 for x in leaves) else [*PLAIN_SUM_OPTIONS.values()]
+    if serial and all(x.size < _MIN_PARALLEL_SIZE for x in leaves):
+        passes.append(_PARALLEL_PASS)
+    if not passes or _DISABLED_PASSES in os.environ.get("XLA_FLAGS", ""):
+        return ONE_KERNEL_OPTIONS
+    return ONE_KERNEL_OPTIONS | {_DISABLED_PASSES: ",".join(passes)}
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:

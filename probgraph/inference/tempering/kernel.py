@@ -128,6 +128,7 @@ class TemperingKernel:
             controls,
             *self._fixed,
             one_kernel=True,
+            serial=True,
             on_compile=self._on_compile,
         )
 

@@ -14,7 +14,7 @@ from probgraph.core.primitives.indexing import Index
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.joint import RULES, Density
-from probgraph.ppl.density.rewrites import sufficient
+from probgraph.ppl.density.rewrites import cheaper, sufficient
 
 FORWARD = "scale_forward_recursion"
 MEANS = {
@@ -380,3 +380,12 @@ def test_the_order_of_a_sum_does_not_depend_on_what_was_built_before():
     alone = steps(density(120, 5.125).value())
     earlier = density(6, 5.375).value()
     assert steps(density(120, 5.375).value()) == alone != steps(earlier)
+
+
+def test_the_series_for_softplus_is_right_to_rounding():
+    x = np.append(np.linspace(-40, 40, cheaper.MIN_SERIES_SIZE + 1), [-700, np.inf, -np.inf])
+    z = pg.tensor("z", x.shape)
+    plain = pg.softplus(z)
+    series = cheaper.share_exponentials.apply([plain, pg.sigmoid(z)])[plain]
+    assert pg.log1p not in [node.op for node in toposort([series])]
+    assert_allclose(evaluate([series], {z: x})[0], np.logaddexp(x, 0), 1e-15)

@@ -126,7 +126,11 @@ class HamiltonianKernel:
         )
         arguments = self._origin, self._unit_metric, momenta, self._no_uniforms, self.data
         self.run = xla.compile_function(
-            partial(_chunk, evaluate, grow), *arguments, one_kernel=True, on_compile=on_compile
+            partial(_chunk, evaluate, grow),
+            *arguments,
+            one_kernel=True,
+            serial=True,
+            on_compile=on_compile,
         )
 
     def set_coordinates(self, centring: np.ndarray, transform: YeoJohnson | None) -> None:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from probgraph.core.primitives.contraction import serial_matvec
 from probgraph.inference.traced import read
 
 MATRIX_SIZE = 32  # up to this size, multiplying by A itself is cheaper than by its factors
@@ -123,7 +124,7 @@ def pack(metric: Metric, capacity: int) -> np.ndarray:
 def multiply(packed: jax.Array, v: jax.Array, *, transpose: bool = False) -> jax.Array:
     """A v or A' v inside the kernel, at a cost that follows the rank in use."""
     if len(v) <= MATRIX_SIZE:
-        return lax.dot(packed, v) if transpose else lax.dot(v, packed)
+        return serial_matvec(packed, v, transpose=not transpose)
 
     def row(index: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         values = read(packed, index)

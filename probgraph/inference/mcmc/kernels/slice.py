@@ -44,7 +44,9 @@ class SliceKernel:
         uniforms = np.zeros((self.capacity, UNIFORMS_PER_MOVE))
         arguments = (np.zeros(self.size + 1), np.zeros(2, np.int64), packed, uniforms, self.data)
         chunk = functools.partial(_chunk, target.evaluate)
-        self.run = xla.compile_function(chunk, *arguments, one_kernel=True, on_compile=on_compile)
+        self.run = xla.compile_function(
+            chunk, *arguments, one_kernel=True, serial=True, on_compile=on_compile
+        )
 
 
 def _chunk(

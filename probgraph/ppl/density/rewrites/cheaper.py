@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from probgraph import core as pg
@@ -27,6 +28,7 @@ from probgraph.ppl.density.rewrites.constants import precompute_data
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
 
 MAX_SCALE_DEPTH = 4  # operations, as in 1 / sqrt(precision * weights)
+MIN_SERIES_SIZE = 1000  # with fewer entries, a series costs more to compile than it saves
 
 
 @rule(log, square, greater, isfinite)
@@ -96,13 +98,30 @@ def share_exponentials(outputs: Sequence[Node]) -> Mapping[Node, Node]:
             opposite = gap.inputs[0] if gap.op is negative else -gap
             gaps |= dict.fromkeys([gap, opposite, b - a], small)
             # Two equal infinities have no gap.
-            replacements[node] = pg.maximum(a, b) + pg.log1p(pg.where(a == b, 1.0, small))
+            replacements[node] = pg.maximum(a, b) + _log1p_to_one(pg.where(a == b, 1.0, small))
     shared = {
         node: pg.where(x >= 0, 1.0, gaps[x]) / (1 + gaps[x])
         for node in order
         if node.op is sigmoid and (x := node.inputs[0]) in gaps
     }
     return replacements | shared if shared else {}
+
+
+def _log1p_to_one(x: Node) -> Node:
+    """log(1 + x) for 0 <= x <= 1, to rounding, in a third of the time that any x would take.
+
+    It is 2 artanh(s) = 2 (s + s^3 / 3 + ...) for s = x / (2 + x), and each term is at most a ninth
+    of the one before. Odd and even terms are summed apart, so that neither waits for the other.
+    """
+    if x.size < MIN_SERIES_SIZE:
+        return pg.log1p(x)
+    s = x / (2 + x)
+    s2, s4 = square(s), square(square(s))
+    even, odd = (
+        functools.reduce(lambda total, c: total * s4 + c, [2 / n for n in range(last, 0, -4)])
+        for last in (29, 31)
+    )
+    return s * (even + s2 * odd)
 
 
 BEFORE_GRADIENT = (skip_root, separate_known_scale, precompute_data, scale_forward_recursion)
