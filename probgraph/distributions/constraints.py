@@ -79,7 +79,7 @@ class Interval(Constraint):
         noun = "whole number" if self.is_discrete else "number"
         lower, upper = _spell(self.lower, "lower"), _spell(self.upper, "upper")
         if lower and upper:
-            return f"a {noun} between {lower} and {upper}"
+            return f"a {noun} {'strictly ' * self.strict}between {lower} and {upper}"
         if lower == "0":
             return f"a {'positive' if self.strict else 'non-negative'} {noun}"
         if lower:
@@ -308,6 +308,7 @@ nonzero = Described("a finite number other than 0", _is_nonzero)
 positive = greater_than(0.0)
 nonnegative = Interval(pg.constant(0.0))
 unit_interval = Interval(pg.constant(0.0), pg.constant(1.0))
+open_unit_interval = Interval(pg.constant(0.0), pg.constant(1.0), strict=True)
 
 integer = integer_interval(None, None)
 boolean = integer_interval(0, 1)

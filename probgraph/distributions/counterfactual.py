@@ -118,6 +118,11 @@ def _(old: Elliptical, new: Elliptical, x: Node) -> Node:
 
 
 @_transport.register
+def _(old: dist.MatrixNormal, new: dist.MatrixNormal, x: Node) -> Node:
+    return new.unwhiten(old.whiten(x))
+
+
+@_transport.register
 def _(old: dist.AR, new: dist.AR, x: Node) -> Node:
     return transport_series(old, new, x, transport)
 

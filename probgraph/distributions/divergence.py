@@ -25,7 +25,7 @@ from probgraph.distributions.base.distribution import (
 )
 from probgraph.distributions.combinators.independent import Independent
 from probgraph.distributions.constraints import last_axes
-from probgraph.distributions.continuous.beta import Beta
+from probgraph.distributions.continuous.beta import Beta, BetaProportion
 from probgraph.distributions.continuous.gamma import Chi2, Exponential, Gamma, InverseGamma
 from probgraph.distributions.continuous.location_scale import Cauchy, Laplace
 from probgraph.distributions.continuous.normal import HalfNormal, LogNormal, Normal
@@ -164,7 +164,7 @@ def _gamma(p: Any, q: Any) -> Node:
     return _shape_divergence(a, b) + b * _deviance(pg.log((a / p.rate) / (b / q.rate)))
 
 
-@_rule_for(Beta)
+@_rule_for(Beta, BetaProportion)
 def _beta(p: Beta, q: Beta) -> Node:
     pairs = (pg.broadcast_arrays(d.concentration1, d.concentration0) for d in (p, q))
     return _dirichlet_divergence(*(pg.stack(pair, -1) for pair in pairs))

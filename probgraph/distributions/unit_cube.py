@@ -28,7 +28,7 @@ from probgraph.core.primitives import random
 from probgraph.core.primitives.identity import require
 from probgraph.core.primitives.special import log1mexp, log1p_square
 from probgraph.core.special.incomplete import log_gamma_quantile, logit_beta_quantile
-from probgraph.distributions.base.atoms import has_atoms
+from probgraph.distributions.base.atoms import is_continuous
 from probgraph.distributions.base.distribution import (
     Distribution,
     Draw,
@@ -41,7 +41,7 @@ from probgraph.distributions.base.tree import nodes_of
 from probgraph.distributions.bijectors import CorrCholesky, CorrelationFromCholesky, StickBreaking
 from probgraph.distributions.constraints import Bounds, last_axes
 from probgraph.distributions.derived.derivation import is_noise
-from probgraph.distributions.multivariate.matrices import bartlett_shapes, scale_factor
+from probgraph.distributions.multivariate.matrices import bartlett_shapes, from_bartlett
 from probgraph.distributions.numerics.tails import reverse_cumsum
 from probgraph.distributions.numerics.triangular import fill_triangle, gram, times, triangle_size
 from probgraph.distributions.streams import RandomStream
@@ -61,7 +61,7 @@ def quantile(distribution: Distribution, lower: Node, upper: Node) -> Node:
 @quantile.register(dist.MixtureGeneral)
 @quantile.register(dist.MixtureSameFamily)
 def _by_newton(distribution: Distribution, lower: Node, upper: Node) -> Node:
-    if _is_continuous(distribution):
+    if is_continuous(distribution.support):
         return search_quantile(distribution, lower, upper)
     return distribution._quantile(lower, upper)
 
@@ -79,7 +79,11 @@ def _(distribution: dist.TruncatedDistribution, lower: Node, upper: Node) -> Nod
     if type(base) is dist.Normal:
         normal = dist.TruncatedNormal(base.loc, base.scale, low=low, high=high)
         return quantile(normal, lower, upper)
-    closed = _truncated_quantile(base, (low, high), lower, upper) if _is_continuous(base) else None
+    closed = (
+        _truncated_quantile(base, (low, high), lower, upper)
+        if is_continuous(base.support)
+        else None
+    )
     return _by_newton(distribution, lower, upper) if closed is None else closed
 
 
@@ -125,10 +129,6 @@ def _truncated_quantile(
 
 def _known(node: Node) -> np.ndarray:
     return np.asarray(known_value(node), float)
-
-
-def _is_continuous(distribution: Distribution) -> bool:
-    return not distribution.support.is_discrete and not has_atoms(distribution.support)
 
 
 # The distribution of each kind of noise, given the operands after its key.
@@ -275,6 +275,8 @@ def _(distribution: dist.LKJ | dist.LKJCholesky, cube: Cube, shape: Shape) -> No
     return CorrelationFromCholesky().forward(factor) if is_matrix else factor
 
 
+@cube_map.register(dist.InverseWishart)
+@cube_map.register(dist.InverseWishartCholesky)
 @cube_map.register(dist.Wishart)
 @cube_map.register(dist.WishartCholesky)
 def _(distribution: dist.Wishart | dist.WishartCholesky, cube: Cube, shape: Shape) -> Node:
@@ -283,8 +285,7 @@ def _(distribution: dist.Wishart | dist.WishartCholesky, cube: Cube, shape: Shap
     u = cube.take((*shape, n))
     chi = pg.exp((log_gamma_quantile(bartlett_shapes(distribution), u, 1 - u) + math.log(2)) / 2)
     below = from_cube(dist.Normal(), cube, (*shape, triangle_size(n - 1)))
-    factor = scale_factor(distribution) @ (fill_triangle(below, strict=True) + diagonal_matrix(chi))
-    return gram(factor) if isinstance(distribution, dist.Wishart) else factor
+    return from_bartlett(distribution, fill_triangle(below, strict=True) + diagonal_matrix(chi))
 
 
 @cube_map.register

@@ -283,3 +283,39 @@ def hypergeometric(x, N, k, n):
         return log_choose(k, j) + log_choose(N - k, n - j) - log_choose(N, n)
 
     return by_sum(log_mass, x, max(0, n + k - N), min(k, n))
+
+
+def asymmetric_laplace(x, loc, scale, kappa):
+    z, share = (x - loc) / scale, kappa**2 / (1 + kappa**2)
+    fall = z / kappa if z < 0 else -z * kappa
+    masses = (share * exp(fall), None) if z < 0 else (None, (1 - share) * exp(fall))
+    return fall - log(scale * (kappa + 1 / kappa)), *masses
+
+
+def asymmetric_laplace_quantile(x, loc, scale, q):
+    return asymmetric_laplace(x, loc, scale / sqrt(q * (1 - q)), sqrt(q / (1 - q)))
+
+
+def rayleigh(x, scale):
+    return weibull(x, scale * sqrt(2), 2)
+
+
+def gompertz(x, c, rate):
+    hazard = c * expm1(rate * x)
+    return log(c * rate) + rate * x - hazard, -expm1(-hazard), exp(-hazard)
+
+
+def beta_proportion(x, mean, total):
+    return beta(x, mean * total, (1 - mean) * total)
+
+
+def gamma_poisson(k, concentration, rate):
+    return negative_binomial(k, concentration / rate, concentration)
+
+
+def negative_binomial_probs(k, n, p):
+    return negative_binomial(k, n * p / (1 - p), n)
+
+
+def negative_binomial_logits(k, n, logit):
+    return negative_binomial(k, n * exp(logit), n)

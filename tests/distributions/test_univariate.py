@@ -18,11 +18,17 @@ from probgraph.distributions.base.distribution import (
 from tests.distributions.univariate_table import TABLE
 
 each_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.id)
+# These only convert their parameters to another family's, which has the checks in CI.
+long_for_converted = pytest.mark.long_for(
+    "BetaProportion", "GammaPoisson", "NegativeBinomial", "AsymmetricLaplaceQuantile"
+)
 METHODS = "log_prob", "log_cdf", "log_sf"
 NO_CLOSED_ENTROPY = {
     "SkewNormal",
     "Poisson",
     "NegativeBinomial2",
+    "NegativeBinomial",
+    "GammaPoisson",
     "Binomial",
     "BetaBinomial",
     "HyperGeometric",
@@ -46,6 +52,7 @@ def test_the_table_holds_every_univariate_family():
         dist.Flat,
         dist.Categorical,
         dist.OrderedLogistic,
+        dist.OrderedProbit,
     }
 
 
@@ -56,7 +63,14 @@ def test_the_table_holds_every_univariate_family():
     "Chi2",
     "HalfStudentT",
     "InverseGamma",
+    "NegativeBinomial",
+    "GammaPoisson",
+    "BetaProportion",
     "NegativeBinomial2",
+    "AsymmetricLaplace",
+    "AsymmetricLaplaceQuantile",
+    "Gompertz",
+    "Rayleigh",
     "VonMises",
 )
 @each_row
@@ -167,6 +181,7 @@ def check_values(found, expected, cases, tolerance):
 
 
 @pytest.mark.slow
+@long_for_converted
 @each_row
 def test_far_tails_their_quantiles_and_all_gradients_agree_with_mpmath(row):
     cases = row.far + row.double
@@ -234,6 +249,7 @@ def test_far_tails_their_quantiles_and_all_gradients_agree_with_mpmath(row):
 
 
 @pytest.mark.slow
+@long_for_converted
 @each_row
 def test_float32_keeps_four_digits(row):
     cases = np.array(row.far, "float32")
@@ -248,6 +264,7 @@ def test_float32_keeps_four_digits(row):
 
 
 @pytest.mark.slow(optimised=False)
+@long_for_converted
 @each_row
 def test_draws_and_quantiles_follow_the_cdf_and_the_density_integrates_to_one(row):
     count, peers = 4000, [row.scipy(*values) for values in row.bulk]
@@ -277,6 +294,8 @@ def grid(peers, is_discrete):
     halves = []
     for peer in peers:
         middle, spread, parts = peer.median(), peer.ppf(0.75) - peer.ppf(0.25), []
+        if peer.dist.name == "laplace_asymmetric":  # the rule must end at its kink
+            middle = peer.args[1]
         for end in peer.support():
             if np.isinf(end):
                 parts.append(

@@ -87,6 +87,10 @@ def _von_mises(loc, kappa):
     return FromMinusPi(a=-pi, b=pi)()
 
 
+def _quantile_laplace(loc, scale, q):
+    return stats.laplace_asymmetric((q / (1 - q)) ** 0.5, loc, scale / (q * (1 - q)) ** 0.5)
+
+
 SHIFTED = [(0, 1), (-1.5, 0.3)]
 
 # fmt: off
@@ -100,6 +104,16 @@ TABLE = [
     Row(dist.Laplace, "loc scale", stats.laplace, exact.laplace, SHIFTED,
         far=[(-800, 0, 1), (50, 1, 1), (1e-5, 0, 1)],
         double=[(690, 0, 1)]),
+    Row(dist.AsymmetricLaplace, "loc scale asymmetry",
+        lambda m, s, k: stats.laplace_asymmetric(k, m, s), exact.asymmetric_laplace,
+        [(0, 1, 2), (-1.5, 0.3, 0.4)],
+        far=[(-800, 0, 1, 2), (50, 1, 1, 3), (1e-5, 0, 1, 1e-6), (-1e-5, 0, 1, 1e6),
+            (1e-9, 0, 1, 1e6)],
+        double=[(1e30, 0, 1, 1e-40), (-1e-30, 0, 1, 1e-30)]),
+    Row(dist.AsymmetricLaplaceQuantile, "loc scale quantile", _quantile_laplace,
+        exact.asymmetric_laplace_quantile, [(0, 1, 0.9), (-1.5, 0.3, 0.25)],
+        far=[(-800, 0, 1, 0.1), (50, 1, 1, 0.7), (3, 0, 1, 1e-12)],
+        double=[(-2, 0, 1, 1 - 1e-12)]),
     Row(dist.Logistic, "loc scale", stats.logistic, exact.logistic, SHIFTED,
         far=[(-800, 0, 1), (50, 1, 1), (0, 0, 1)],
         double=[(690, 0, 1)]),
@@ -156,6 +170,13 @@ TABLE = [
         [(1, 0.7), (3, 2), (1, 30)],
         far=[(1e-20, 1, 3), (100, 2, 2), (1e30, 1, 0.01), (2.999, 3, 1e4)],
         double=[(1e-200, 1, 5), (3 + 1e-9, 3, 1e9)]),
+    Row(dist.Rayleigh, "scale", lambda s: stats.rayleigh(0, s), exact.rayleigh, [(1,), (3,)],
+        far=[(1e-20, 1), (100, 2), (1e-25, 1e-26), (2, 2)],
+        double=[(1e-200, 1), (3e200, 1e200)]),
+    Row(dist.Gompertz, "concentration rate", lambda c, r: stats.gompertz(c, 0, 1 / r),
+        exact.gompertz, [(1, 1), (1e-3, 0.1), (30, 2)],
+        far=[(1e-20, 2, 1), (30, 1, 1), (120, 1e-4, 0.09), (2, 1e9, 1e-9), (70, 1e-30, 1)],
+        double=[(1e-200, 1e-50, 3), (600, 1e-260, 1)]),
     Row(dist.Pareto, "scale alpha", lambda s, a: stats.pareto(a, 0, s), exact.pareto,
         [(1, 3), (0.2, 8)],
         far=[(1e30, 1, 1.1), (3.00001, 3, 2), (5, 3, 1e-10)],
@@ -173,6 +194,10 @@ TABLE = [
             (1e-5, 2, 1e6), (0.01, 2000, 3000), (0.4, 1e-5, 1e-7), (0.3, 0.04, 0.5)],
         double=[(0.25 + 2**-20, 1e12, 3e12), (1e-200, 0.5, 0.5), (1 - 1e-15, 1e14, 3),
             (2e-9, 2000, 1e12)]),
+    Row(dist.BetaProportion, "mean concentration", lambda m, c: stats.beta(m * c, (1 - m) * c),
+        exact.beta_proportion, [(0.3, 8), (0.5, 1.5)],
+        far=[(1e-20, 0.6, 5), (0.9, 1e-6, 40), (0.502, 0.5, 2e6)],
+        double=[(1e-200, 0.5, 1)]),
     Row(dist.Kumaraswamy, "concentration1 concentration0", _kumaraswamy, exact.kumaraswamy,
         [(2, 3), (0.8, 1.5)],
         far=[(1e-20, 3, 2), (0.99999, 2, 5), (1e-4, 2, 1e9), (0.5, 1e-6, 2)],
@@ -197,6 +222,19 @@ TABLE = [
         far=[(0, 0, 2), (2, 0, 2), (7, 5, 1e6), (7, 5, 1e9), (7, 5, 1e16), (3, 5, 1e-8),
             (1000, 5, 2), (1e7, 2e7, 3), (1e6, 1.003e6, 1e6)],
         double=[(1e12, 1e12 + 3e6, 1e13), (1e15, 1e14, 0.5)]),
+    Row(dist.GammaPoisson, "concentration rate", lambda c, r: stats.nbinom(c, r / (1 + r)),
+        exact.gamma_poisson, [(2, 0.4), (0.5, 0.01)],
+        far=[(7, 5e9, 1e9), (1000, 2, 0.4)],
+        double=[(1e15, 0.5, 1e-14)]),
+    Row(dist.NegativeBinomial, "total_count probs", lambda n, p: stats.nbinom(n, 1 - p),
+        exact.negative_binomial_probs, [(2.5, 0.7), (40, 0.1)],
+        far=[(0, 2, 0), (3, 2, 1e-12), (1000, 2, 0.3)],
+        double=[(1e12, 3, 1 - 1e-12)]),
+    Row(dist.NegativeBinomial, "total_count logits",
+        lambda n, x: stats.nbinom(n, special.expit(-x)), exact.negative_binomial_logits,
+        [(2.5, 1), (40, -2)],
+        far=[(3, 2, -50), (3, 2, 50)],
+        double=[(1e15, 3, 33)]),
     Row(dist.Geometric, "probs", lambda p: stats.geom(p, -1), exact.geometric, [(0.3,), (0.002,)],
         far=[(0, 1), (5, 1e-20), (1e4, 0.5), (2, 0.99999)],
         double=[(1e15, 1e-14)]),

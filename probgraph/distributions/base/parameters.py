@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import known_length, known_value
 from probgraph.core.graph.types import ShapeError
@@ -44,6 +45,14 @@ class Parameter:
         if instance is None:
             return self  # type: ignore[return-value]
         return instance.parameters.get(self.name)
+
+
+class MeanParameter(Parameter):
+    """A parameter that is also the `mean`, and so reads as one value for each of the batch."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Node:
+        given = super().__get__(instance, owner)
+        return given if instance is None else pg.broadcast_to(given, instance.batch_shape)
 
 
 def as_argument(parameter: Parameter) -> inspect.Parameter:

@@ -11,8 +11,8 @@ from probgraph.core.primitives.special import digamma, log1mexp, times_log
 from probgraph.core.special.incomplete import log_beta_tails, logit_beta_quantile
 from probgraph.core.special.stirling import gamma_entropy, log_beta, log_beta_density
 from probgraph.distributions.base.distribution import Distribution, Pair, Shape
-from probgraph.distributions.base.parameters import Parameter
-from probgraph.distributions.constraints import positive, unit_interval
+from probgraph.distributions.base.parameters import MeanParameter, Parameter
+from probgraph.distributions.constraints import open_unit_interval, positive, unit_interval
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.precision import known_moderate
 from probgraph.distributions.numerics.tails import (
@@ -67,6 +67,26 @@ class Beta(Distribution):
         a, b = self.concentration1, self.concentration0
         centre, spread = pg.log(a / b), pg.minimum(pg.sqrt(1 / a + 1 / b), 1.5)
         return pg.sigmoid(centre - spread), pg.sigmoid(centre + spread)
+
+
+class BetaProportion(Beta):
+    """Beta(mean concentration, (1 - mean) concentration), as in a beta regression.
+
+    Args:
+        mean: The mean, strictly between 0 and 1.
+        concentration: Positive. The variance is mean (1 - mean) / (concentration + 1).
+    """
+
+    mean = MeanParameter(open_unit_interval)
+    concentration = Parameter(positive)
+
+    @property
+    def concentration1(self) -> Node:  # type: ignore[override]
+        return self.parameters["mean"] * self.concentration
+
+    @property
+    def concentration0(self) -> Node:  # type: ignore[override]
+        return (1 - self.parameters["mean"]) * self.concentration
 
 
 class Kumaraswamy(Distribution):

@@ -1,8 +1,9 @@
-"""The Gumbel, generalised extreme value, Weibull and Pareto distributions."""
+"""Extreme values and lifetimes: Gumbel and its generalisation, Weibull, Gompertz and Pareto."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -141,6 +142,87 @@ class Weibull(Distribution):
     def _typical_range(self) -> Pair:
         power = 1 / pg.maximum(self.concentration, 0.5)
         return self.scale * 0.2**power, self.scale * 1.7**power
+
+
+class Rayleigh(Distribution):
+    """P(X > x) = exp(-(x / scale)² / 2): the length of a normal vector in the plane.
+
+    Args:
+        scale: The mode, and the standard deviation of each entry of that vector.
+    """
+
+    scale = Parameter(positive, 1.0)
+    support = nonnegative
+
+    def _log_prob(self, x: Node) -> Node:
+        return pg.log(x) - 2 * pg.log(self.scale) - pg.square(x / self.scale) / 2
+
+    def _log_tails(self, x: Node) -> Pair:
+        return from_hazard(2 * log_ratio(x, self.scale) - math.log(2))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self.scale * pg.sqrt(2 * hazard(lower, upper))
+
+    def _mean(self) -> Node:
+        return self.scale * math.sqrt(math.pi / 2)
+
+    def _variance(self) -> Node:
+        return pg.square(self.scale) * (2 - math.pi / 2)
+
+    def _entropy(self) -> Node:
+        return pg.log(self.scale) + (1 + (np.euler_gamma - math.log(2)) / 2)
+
+    def _typical_range(self) -> Pair:
+        return 0.6 * self.scale, 1.9 * self.scale
+
+
+class Gompertz(Distribution):
+    """P(X > x) = exp(-concentration (exp(rate x) - 1)), whose hazard grows exponentially.
+
+    Args:
+        concentration: Positive. The hazard at 0 is concentration times rate.
+        rate: The growth rate of the hazard, which is positive.
+    """
+
+    concentration = Parameter(positive)
+    rate = Parameter(positive, 1.0)
+    support = nonnegative
+
+    def _log_prob(self, x: Node) -> Node:
+        c, t = self.concentration, self.rate * x
+        return pg.log(c) + pg.log(self.rate) + t - c * pg.expm1(t)
+
+    def _log_tails(self, x: Node) -> Pair:
+        t = self.rate * x
+        return from_hazard(pg.log(self.concentration) + t + log1mexp(-t))
+
+    def _quantile(self, lower: Node, upper: Node) -> Node:
+        return self._at_hazard(hazard(lower, upper))
+
+    def _at_hazard(self, total: Node | float) -> Node:
+        return pg.log1p(total / self.concentration) / self.rate
+
+    def _expect(self, f: Callable[[Node], Node]) -> Node:
+        """The mean of f(rate X), by the trapezoid rule in the log of the cumulative hazard.
+
+        That has the density exp(u - exp(u)), for which steps of 1/4 reach double precision.
+        """
+        u = np.arange(-45, 4.5, 0.25, dtype=self._dtype)
+        t = pg.softplus(u - pg.log(self.concentration)[..., None])
+        return pg.sum(f(t) * np.exp(u - np.exp(u)), -1) / 4
+
+    def _mean(self) -> Node:
+        return self._expect(lambda t: t) / self.rate
+
+    def _variance(self) -> Node:
+        centre = self._expect(lambda t: t)[..., None]
+        return self._expect(lambda t: pg.square(t - centre)) / pg.square(self.rate)
+
+    def _entropy(self) -> Node:
+        return 1 - pg.log(self.concentration) - pg.log(self.rate) - self._expect(lambda t: t)
+
+    def _typical_range(self) -> Pair:
+        return self._at_hazard(0.2), self._at_hazard(1.7)
 
 
 class Pareto(Distribution):

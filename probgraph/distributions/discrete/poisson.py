@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
@@ -12,9 +11,15 @@ from probgraph.core.primitives.random import Keys
 from probgraph.core.rewrites.phases import stabilise
 from probgraph.core.special.incomplete import log_beta_tails, log_gamma_tails
 from probgraph.core.special.stirling import log_beta_density, log_gamma_density, log_rising_ratio
-from probgraph.distributions.base.distribution import Distribution, Pair, Shape
-from probgraph.distributions.base.parameters import Parameter, Requirement
-from probgraph.distributions.constraints import nonnegative, nonnegative_integer, positive
+from probgraph.distributions.base.distribution import Distribution, Pair, Shape, exactly_one
+from probgraph.distributions.base.parameters import MeanParameter, Parameter, Requirement
+from probgraph.distributions.constraints import (
+    nonnegative,
+    nonnegative_integer,
+    positive,
+    real,
+    unit_interval,
+)
 from probgraph.distributions.discrete.binomial import (
     BernoulliTrials,
     count_times,
@@ -55,14 +60,6 @@ class Poisson(Distribution):
     _variance = _mean
 
 
-class _Mean(Parameter):
-    """A parameter that is also the `mean`, and so reads as one value for each of the batch."""
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Node:
-        given = super().__get__(instance, owner)
-        return given if instance is None else pg.broadcast_to(given, instance.batch_shape)
-
-
 class NegativeBinomial2(Distribution):
     """Counts with the given mean, and variance mean + mean² / concentration.
 
@@ -71,7 +68,7 @@ class NegativeBinomial2(Distribution):
         concentration: Positive. The larger it is, the closer the counts are to Poisson.
     """
 
-    mean = _Mean(nonnegative)
+    mean = MeanParameter(nonnegative)
     concentration = Parameter(positive)
     support = nonnegative_integer
 
@@ -107,6 +104,55 @@ class NegativeBinomial2(Distribution):
 
     def _variance(self) -> Node:
         return self._mean() * (1 + self._mean() / self.concentration)
+
+
+class GammaPoisson(NegativeBinomial2):
+    """Poisson(λ), for λ ~ Gamma(concentration, rate): a negative binomial.
+
+    Args:
+        concentration: The shape of the gamma, which is positive.
+        rate: Its rate. The mean is concentration / rate.
+    """
+
+    concentration = Parameter(positive)
+    rate = Parameter(positive, 1.0)
+    mean = Distribution.mean  # type: ignore[assignment]
+
+    def _mean(self) -> Node:
+        return self.concentration / self.rate
+
+
+class NegativeBinomial(NegativeBinomial2):
+    """The successes before the n-th failure: P(k) = C(k + n - 1, k) p^k (1 - p)^n.
+
+    This is NumPyro's convention. SciPy and NumPy count the failures, so their p is 1 - probs.
+
+    Args:
+        total_count: n, which is positive and need not be whole.
+        probs: The probability of success, which is below 1.
+        logits: Its log odds. Give exactly one of the two.
+    """
+
+    total_count = Parameter(positive)
+    probs = Parameter(unit_interval, None)
+    logits = Parameter(real, None)
+    mean = Distribution.mean  # type: ignore[assignment]
+
+    @property
+    def concentration(self) -> Node:  # type: ignore[override]
+        return self.total_count
+
+    def _relations(self) -> Iterator[Requirement]:
+        exactly_one(self, "probs", "logits")
+        if self.logits is None:
+            (log_failure,) = stabilise([pg.log1p(-self.probs)])
+            rule = "probs must be below 1"
+            yield Requirement(log_failure > -math.inf, rule, {"probs": self.probs})
+
+    def _mean(self) -> Node:
+        if self.logits is None:  # in logs, 1 - probs keeps its digits if a link gave probs
+            return self.total_count * self.probs * pg.exp(-pg.log1p(-self.probs))
+        return self.total_count * pg.exp(self.logits)
 
 
 class Geometric(BernoulliTrials):

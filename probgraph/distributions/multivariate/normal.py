@@ -1,4 +1,4 @@
-"""Normal and t distributions over vectors."""
+"""Normal and t distributions over vectors and matrices."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.traversal import known_value
+from probgraph.core.graph.types import ShapeError
 from probgraph.core.primitives.random import Keys
 from probgraph.core.special.stirling import LOG_SQRT_2PI, digamma_rise, log_rising_ratio
 from probgraph.distributions import constraints
@@ -347,6 +348,72 @@ class MultivariateStudentT(Elliptical):
 
     def _typical_range(self) -> Pair:
         return _around(self.loc, pg.sqrt(self._squared_scales))
+
+
+class MatrixNormal(Distribution):
+    """X = loc + A Z B', for a matrix Z of standard normals with n rows and p columns.
+
+    The covariance of X[i, j] and X[k, l] is (A A')[i, k] (B B')[j, l]. No method forms that matrix
+    of n p rows.
+
+    Args:
+        loc: The mean, which broadcasts to (..., n, p).
+        scale_tril_row: A, the lower Cholesky factor of the covariance between the rows.
+        scale_tril_column: B, that of the covariance between the columns.
+    """
+
+    loc = Parameter(real)
+    scale_tril_row = Parameter(lower_cholesky)
+    scale_tril_column = Parameter(lower_cholesky)
+    support = constraints.real_matrix
+
+    def _batch_shapes(self) -> Iterator[Shape]:
+        return (x.shape[:-2] for x in self.parameters.values())
+
+    def _event_shape(self) -> Shape:
+        sides = self.scale_tril_row.shape[-1], self.scale_tril_column.shape[-1]
+        for given, side in zip(reversed(self.loc.type.shape), reversed(sides)):
+            if isinstance(side, int) and given not in (None, 1, side):
+                raise ShapeError(
+                    f"In MatrixNormal, loc has shape {self.loc.type.shape}, "
+                    f"but the factors are for a matrix of shape {sides}."
+                )
+        return sides
+
+    @property
+    def _log_volume(self) -> Node:
+        n, p = self.event_shape
+        rows, columns = map(log_diagonal_sum, (self.scale_tril_row, self.scale_tril_column))
+        return p * rows + n * columns
+
+    def whiten(self, x: Node) -> Node:
+        """The Z that gives x."""
+        return solve(self.scale_tril_column, solve(self.scale_tril_row, x - self.loc).mT).mT
+
+    def unwhiten(self, z: Node) -> Node:
+        """The X that z gives."""
+        return self.loc + pg.tril(self.scale_tril_row) @ z @ pg.tril(self.scale_tril_column).mT
+
+    def _log_prob(self, x: Node) -> Node:
+        return pg.sum(standard_log_prob(self.whiten(x)), (-2, -1)) - self._log_volume
+
+    def _sample(self, rng: Keys, shape: Shape) -> Node:
+        return self.unwhiten(variates.normal(rng, shape + self.event_shape, self._dtype))
+
+    def _mean(self) -> Node:
+        return self.loc
+
+    def _variance(self) -> Node:
+        rows, columns = (
+            pg.sum(pg.square(pg.tril(x)), -1) for x in (self.scale_tril_row, self.scale_tril_column)
+        )
+        return rows[..., None] * columns[..., None, :]
+
+    def _entropy(self) -> Node:
+        return math.prod(self.event_shape) * NORMAL_ENTROPY + self._log_volume
+
+    def _typical_range(self) -> Pair:
+        return _around(self.loc, pg.sqrt(self._variance()))
 
 
 class ZeroSumNormal(Distribution):

@@ -85,7 +85,10 @@ def has_constant_mass(prior: Distribution, bounds: Bounds) -> bool:
     if all(x.is_constant for x in [*nodes_of(prior), *ends]):
         return True
     # Like a half normal, whose mass is the same at any scale.
-    return isinstance(prior, LocationScale) and len(ends) == 1 and _is_equal(ends[0], prior.loc)
+    if not (isinstance(prior, LocationScale) and len(ends) == 1 and _is_equal(ends[0], prior.loc)):
+        return False
+    skews = (x for name, x in prior.parameters.items() if name not in ("loc", "scale", "df"))
+    return all(x.is_constant for x in skews)
 
 
 def cuts_nothing(bounds: Bounds, inner: Bounds) -> bool:

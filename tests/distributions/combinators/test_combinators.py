@@ -185,6 +185,45 @@ def test_flagged_values_are_scored_by_their_tail():
     np.testing.assert_allclose(value(left.log_prob(x)), [GAMMA.logpdf(0.5), GAMMA.logcdf(2)])
 
 
+LIMITS = np.array([[0.5, 2], [0, 1], [-np.inf, 1], [3, np.inf], [2, 2], [-np.inf, np.inf]])
+
+
+def test_an_interval_is_scored_by_its_mass_and_a_point_by_its_density():
+    lower, upper = LIMITS.T
+    expected = np.where(lower == upper, GAMMA.pdf(2), GAMMA.cdf(upper) - GAMMA.cdf(lower))
+    rows = dist.IntervalCensored(dist.Gamma(3, 2), lower, upper)
+    np.testing.assert_allclose(np.exp(value(rows.log_prob([1, 0, 1, 3, 2, 1]))), expected)
+    pairs = dist.IntervalCensoredDistribution(dist.Gamma(3, 2))
+    np.testing.assert_allclose(np.exp(value(pairs.log_prob(LIMITS))), expected)
+    assert value(pairs.log_prob([2.0, 1.0])) == -np.inf
+    counts = dist.IntervalCensored(dist.Poisson(2.0), 1, [1, 3]).log_prob(1)
+    np.testing.assert_allclose(
+        np.exp(value(counts)), [stats.poisson.pmf(1, 2), stats.poisson.pmf([2, 3], 2).sum()]
+    )
+
+
+def test_limits_out_of_order_or_away_from_their_value_are_refused():
+    with pytest.raises(ValueError, match=r"lower must be at most upper.* at index 1"):
+        dist.IntervalCensored(dist.Normal(), [0, 3], [1, 2])
+    with pytest.raises(ValueError, match="'y'"):
+        pg.Model().observe("y", dist.IntervalCensored(dist.Normal(), [0, 1], [1, 2]), [0.5, 3])
+
+
+@pytest.mark.slow(optimised=False)
+def test_far_and_narrow_intervals_have_exact_masses_and_gradients():
+    limits = [(40, 42), (-1e3, -999), (5, 5 + 1e-12), (30, 30.0001), (45, np.inf), (-np.inf, -45)]
+    lower, upper = np.array(limits).T
+    mu = pg.tensor("mu", shape=lower.shape)
+    rows = dist.IntervalCensored(dist.Normal(mu), lower, upper)
+    log_prob = rows.log_prob(np.where(np.isinf(lower), upper, lower))
+    found = pg.function([mu], [log_prob, pg.grad(log_prob.sum(), mu)])(np.zeros(len(limits)))
+    with mpmath.workdps(50):
+        for (a, b), log_mass, slope in zip(limits, *found):
+            mass = mpmath.ncdf(-a) - mpmath.ncdf(-b) if a > 0 else mpmath.ncdf(b) - mpmath.ncdf(a)
+            assert log_mass == pytest.approx(float(mpmath.log(mass)), rel=1e-11)
+            assert slope == pytest.approx(float((mpmath.npdf(a) - mpmath.npdf(b)) / mass), rel=1e-7)
+
+
 def test_a_limit_may_lie_outside_the_support():
     m = pg.Model()
     least = m.latent("least", dist.Flat())

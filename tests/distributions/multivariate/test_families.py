@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import mpmath as mp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -25,6 +26,8 @@ CUTS = np.array([-1.0, 0.5])
 CHOICES = stats.rv_discrete(values=(range(3), PROBS))
 GRADES = stats.rv_discrete(values=(range(3), np.diff([0, *special.expit(CUTS - 0.3), 1])))
 NORMAL, WISHART = stats.multivariate_normal(LOC, COV), stats.wishart(5.5, COV)
+PROBITS = stats.rv_discrete(values=(range(3), np.diff([0, *special.ndtr(CUTS - 0.3), 1])))
+INVERSE_WISHART = stats.invwishart(14.5, 12 * COV)
 DRAWS = 20_000
 
 
@@ -53,8 +56,8 @@ class Case(NamedTuple):
     outside: Any
 
 
-def wishart_factor(factor):
-    return WISHART.logpdf(factor @ factor.T) + np.log(4 * factor[0, 0] ** 2 * factor[1, 1])
+def wishart_factor(factor, matrix=WISHART):
+    return matrix.logpdf(factor @ factor.T) + np.log(4 * factor[0, 0] ** 2 * factor[1, 1])
 
 
 CASES = {
@@ -63,6 +66,7 @@ CASES = {
     "ordered": Case(
         dist.OrderedLogistic, {"predictor": 0.3, "cutpoints": CUTS}, GRADES.logpmf, 0.5
     ),
+    "probit": Case(dist.OrderedProbit, {"predictor": 0.3, "cutpoints": CUTS}, PROBITS.logpmf, 3),
     "multinomial": Case(
         partial(dist.Multinomial, 6),
         {"probs": PROBS},
@@ -143,6 +147,24 @@ CASES = {
     },
     "wishart cholesky": Case(
         dist.WishartCholesky, {"concentration": 5.5, "scale_tril": TRIL}, each(wishart_factor), COV
+    ),
+    "wishart inverse": Case(
+        dist.InverseWishart,
+        {"concentration": 14.5, "scale_matrix": 12 * COV},
+        each(INVERSE_WISHART.logpdf),
+        -COV,
+    ),
+    "wishart inverse cholesky": Case(
+        dist.InverseWishartCholesky,
+        {"concentration": 14.5, "rate_matrix": INVERSE / 12},
+        each(partial(wishart_factor, matrix=INVERSE_WISHART)),
+        COV,
+    ),
+    "matrix normal": Case(
+        dist.MatrixNormal,
+        {"loc": LOC[None], "scale_tril_row": np.array([[1.5]]), "scale_tril_column": TRIL},
+        stats.matrix_normal(LOC[None], 2.25, COV).logpdf,
+        [[np.inf, 0]],
     ),
 }
 every_case = pytest.mark.parametrize("name", CASES)
@@ -332,6 +354,8 @@ def test_a_bad_matrix_raises_nothing_once_compiled():
         (lambda: dist.MultivariateNormal(0.0, np.ones((2, 3))), ValueError, "square"),
         (lambda: dist.MultivariateStudentT(3.0), TypeError, "needs a scale_tril"),
         (lambda: dist.Wishart(0.9, COV), ValueError, "above the number of rows less 1"),
+        (lambda: dist.InverseWishart(0.9, COV), ValueError, "above the number of rows less 1"),
+        (lambda: dist.MatrixNormal(PROBS, TRIL, TRIL), ValueError, r"matrix of shape \(2, 2\)"),
         (lambda: dist.LKJ(2.5), TypeError, "dimension must be a whole number"),
         (lambda: dist.GaussianRandomWalk(1.0, 0), ValueError, "at least 1, but it is 0"),
         (lambda: dist.ZeroSumNormal(1.0, ()), ValueError, "at least one axis"),
@@ -346,13 +370,73 @@ def test_bad_input_is_refused_with_its_cause(build, error, message):
 
 @pytest.mark.parametrize(
     ("name", "reference"),
-    [("categorical", CHOICES), ("categorical logits", CHOICES), ("ordered", GRADES)],
+    [
+        ("categorical", CHOICES),
+        ("categorical logits", CHOICES),
+        ("ordered", GRADES),
+        ("probit", PROBITS),
+    ],
 )
 def test_tails_and_quantiles(name, reference):
     family, x, q = built(name), np.array([-1, 0, 0.5, 1, 2, 9]), np.linspace(0.01, 0.99, 14)
     cdf, sf, quantiles = values(family.cdf(x), pg.exp(family.log_sf(x)), family.icdf(q))
     assert_allclose([cdf, sf], [reference.cdf(x), reference.sf(x)], atol=1e-15)
     assert_allclose(quantiles, reference.ppf(q))
+
+
+@pytest.mark.parametrize(("name", "reference"), [("ordered", GRADES), ("probit", PROBITS)])
+def test_an_ordinal_family_gives_its_probabilities(name, reference):
+    (probs,) = values(CASES[name].family(np.full((4, 1), 0.3), [CUTS] * 2).probs)
+    assert_allclose(probs, np.broadcast_to(reference.pk, (4, 2, 3)), rtol=1e-13, strict=True)
+
+
+@pytest.mark.slow(optimised=False)
+def test_the_ordered_probit_is_exact_in_far_tails_and_narrow_categories():
+    cuts, etas = np.array([-12.0, 9.0, 9 + 1e-11, 9.003, 9.04]), np.array([-50, -1, 9.01, 1e3])
+
+    def exact(eta, k):
+        low, high = ([-mp.inf, *map(mp.mpf, cuts), mp.inf][i] - eta for i in (k, k + 1))
+        if low < 0 < high:
+            return mp.log1p(-mp.ncdf(low) - mp.ncdf(-high))
+        return mp.log(mp.ncdf(-low) - mp.ncdf(-high) if low > 0 else mp.ncdf(high) - mp.ncdf(low))
+
+    eta = pg.tensor("eta", shape=(4, 6))
+    log_prob = dist.OrderedProbit(eta, cuts).log_prob(np.arange(6))
+    found, slopes = pg.function([eta], [log_prob, pg.grad(log_prob.sum(), eta)])(
+        np.tile(etas[:, None], 6)
+    )
+    with mp.workdps(60):
+        for (i, x), k in itertools.product(enumerate(map(mp.mpf, etas)), range(6)):
+            assert_allclose(found[i, k], float(exact(x, k)), rtol=1e-10, atol=1e-300)
+            slope = (exact(x + 1e-20, k) - exact(x - 1e-20, k)) / 2e-20
+            assert_allclose(slopes[i, k], float(slope), rtol=1e-6, atol=1e-300)
+
+
+def test_matrices_of_several_rows_and_columns_agree_with_scipy():
+    rng = np.random.default_rng(0)
+    wide, (loc, *x) = stats.wishart(6, np.eye(3)).rvs(2, rng), rng.normal(size=(4, 2, 3))
+    normal = dist.MatrixNormal(loc, TRIL, np.linalg.cholesky(wide[0]))
+    peer = stats.matrix_normal(loc, COV, wide[0])
+    assert_allclose(values(normal.log_prob(np.array(x)))[0], peer.logpdf(x))
+    assert_allclose(values(normal.entropy())[0], peer.entropy())
+    assert_allclose(values(normal.variance)[0].ravel(), np.diag(np.kron(COV, wide[0])))
+    inverse, peer = dist.InverseWishart(7.5, wide[0]), stats.invwishart(7.5, wide[0])
+    assert_allclose(values(inverse.log_prob(wide[1]))[0], peer.logpdf(wide[1]))
+    assert_allclose(values(inverse.mean, inverse.variance), [peer.mean(), peer.var()])
+    factor = dist.InverseWishartCholesky(7.5, wide[0])
+    mean, variance = values(factor.mean, factor.variance)
+    assert_allclose((variance + mean**2).sum(-1), np.diag(peer.mean()))
+
+
+def test_an_inverse_wisharts_moments_are_infinite_or_undefined_at_few_degrees_of_freedom():
+    inf, nan = np.inf, np.nan
+    matrix, factor = dist.InverseWishart([2.5, 4], COV), dist.InverseWishartCholesky([1.5, 3], COV)
+    undefined = [[inf, nan], [nan, inf]]
+    assert_allclose(values(matrix.mean)[0], [undefined, COV])
+    assert_allclose(values(matrix.variance)[0], [undefined, np.full((2, 2), inf)])
+    mean, variance = values(factor.mean, factor.variance)
+    assert_allclose([mean[0, :, 0], *variance[..., 0]], [[inf, nan], [inf, nan], [inf, inf]])
+    assert np.isfinite([mean[0, :, 1], *mean[1], variance[1, :, 1]]).all()
 
 
 def test_a_value_of_the_wrong_length_is_refused_at_call_time():

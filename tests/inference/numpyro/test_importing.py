@@ -92,7 +92,7 @@ def every_family(a, b):
     two = (
         "Beta Cauchy Gamma Gumbel InverseGamma Kumaraswamy Laplace LogNormal Logistic Normal "
         "Pareto VonMises Weibull GammaPoisson NegativeBinomial2 NegativeBinomialProbs "
-        "NegativeBinomialLogits"
+        "NegativeBinomialLogits Gompertz"
     )
     one = (
         "Chi2 Exponential HalfCauchy HalfNormal Poisson BernoulliProbs BernoulliLogits "
@@ -111,6 +111,9 @@ def every_family(a, b):
             for d in (nd.Normal(0, a), nd.Cauchy(0, a), nd.StudentT(4, 0, a))
         ),
         *(family(a + 3, cov) for family in (nd.Wishart, nd.WishartCholesky)),
+        *(family(a + 3, cov) for family in (nd.InverseWishart, nd.InverseWishartCholesky)),
+        *(family(a, a, b) for family in (nd.AsymmetricLaplace, nd.AsymmetricLaplaceQuantile)),
+        nd.MatrixNormal(cov[:2], jnp.tril(cov[1:, 1:]), jnp.tril(cov)),
         nd.BetaBinomial(a, b, 5),
         nd.DirichletMultinomial(v, 4),
         nd.DiscreteUniform(2, 6),
@@ -139,6 +142,44 @@ def every_family(a, b):
     ]
 
 
+def every_likelihood(a, b):
+    """The families that are mapped but seldom latent, each with data."""
+    x, limits = np.array([0.0, 2.0]), np.array([[1, 2], [1, np.inf], [0, 2], [1, 2], [2, 2.0]])
+    sides = np.array([[0, 0, 1, 1, 0], [0, 1, 0, 1, 0]])
+    return [
+        *((family(b, a, a), x) for family in (nd.HurdleGamma, nd.HurdleLogNormal)),
+        (nd.HurdleNegativeBinomial2(b, a, a), x),
+        (nd.HurdlePoisson(b, a), x),
+        (nd.HurdleLogits(nd.Poisson(a), b), x),
+        (nd.TruncatedGamma(a, b, low=0.5), x + 1),
+        (nd.TruncatedGamma(a, b, high=4.0), x + 1),
+        (nd.TruncatedGamma(a, b, low=0.5, high=4.0), x + 1),
+        (nd.LeftCensoredDistribution(nd.Normal(a), x > 0), x),
+        (nd.RightCensoredDistribution(nd.Normal(a), x > 0), x),
+        (nd.IntervalCensoredDistribution(nd.Weibull(a, b), *sides), limits),
+    ]
+
+
+@pytest.mark.slow(optimised=False)
+def test_every_family_of_likelihoods_agrees():
+    def model():
+        a, b = sample("a", nd.Uniform(1, 3)), sample("b", nd.Beta(5, 5))
+        for i, (d, data) in enumerate(every_likelihood(a, b)):
+            sample(f"{type(d).__name__} {i}", d, obs=data)
+
+    assert foreign_sites(assert_same_density(model)) == set()
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_censored_value_far_in_the_tail_is_not_clamped():
+    def model():
+        mu = sample("mu", nd.Normal())
+        sample("y", nd.RightCensoredDistribution(nd.Normal(mu), True), obs=np.array([7.0, 30.0]))
+
+    expected = stats.norm.logpdf(0) + stats.norm.logsf([7, 30]).sum()
+    assert pg.from_numpyro(model).log_density({"mu": 0.0}) == pytest.approx(expected)
+
+
 @pytest.mark.slow(optimised=False)
 def test_every_family_that_is_mapped_agrees():
     tried = set()
@@ -151,7 +192,9 @@ def test_every_family_that_is_mapped_agrees():
             sample(f"{type(d).__name__} {i}", d)
 
     assert foreign_sites(assert_same_density(model)) == set()
+    tried |= {type(d).__name__ for d, _ in every_likelihood(2.0, 0.5)}
     assert {*families._FAMILIES, *families._COMPOSED} - tried == {
+        "_HurdleNegativeBinomial2",
         "ExpandedDistribution",
         "Independent",
     }

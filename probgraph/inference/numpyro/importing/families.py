@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,7 +35,8 @@ _SAME = (
     "Beta BetaBinomial Cauchy Chi2 Dirichlet DirichletMultinomial DiscreteUniform Exponential "
     "Gamma Gumbel HalfCauchy HalfNormal InverseGamma Kumaraswamy Laplace LogNormal LogUniform "
     "Logistic LowRankMultivariateNormal MultivariateStudentT Normal OrderedLogistic Pareto Poisson "
-    "StudentT Uniform VonMises Weibull"
+    "StudentT Uniform VonMises Weibull AsymmetricLaplace AsymmetricLaplaceQuantile Gompertz "
+    "MatrixNormal"
 )
 # Our family, and the attributes that are its arguments.
 _FAMILIES: dict[str, tuple[type[Distribution], tuple[str, ...]]] = {
@@ -57,8 +57,10 @@ _FAMILIES: dict[str, tuple[type[Distribution], tuple[str, ...]]] = {
     "GaussianRandomWalk": (dist.GaussianRandomWalk, ("scale", "num_steps")),
     "LKJ": (dist.LKJ, ("dimension", "concentration")),
     "LKJCholesky": (dist.LKJCholesky, ("dimension", "concentration")),
-    "Wishart": (dist.Wishart, ("concentration", "scale_tril")),
-    "WishartCholesky": (dist.WishartCholesky, ("concentration", "scale_tril")),
+    **{
+        name: (getattr(dist, name), ("concentration", "scale_tril"))
+        for name in ("Wishart", "WishartCholesky", "InverseWishart", "InverseWishartCholesky")
+    },
 }
 _BIJECTORS: dict[str, tuple[Any, ...]] = {
     "AffineTransform": (bijectors.Affine, "loc", "scale"),
@@ -150,9 +152,11 @@ def _folded(d: Any) -> Deferred:
     return _defer_family(getattr(dist, f"Half{name}"), base, "scale")
 
 
-def _zero_inflated(gate: str, d: Any) -> Deferred:
-    arguments = {gate: getattr(d, gate)}
-    return defer(_family, dist.ZeroInflatedDistribution, family_of(d.base_dist), **arguments)
+def _around_base(family: type[Distribution], *names: str) -> Callable[[Any], Deferred]:
+    """The conversion of a combinator whose other arguments are the attributes `names`."""
+    return lambda d: defer(
+        _family, family, family_of(d.base_dist), **{name: getattr(d, name) for name in names}
+    )
 
 
 def _bijector(transform: Any) -> Deferred:
@@ -166,10 +170,25 @@ def _bijector(transform: Any) -> Deferred:
 
 _COMPOSED: dict[str, Callable[[Any], Deferred]] = {
     **dict.fromkeys(
-        ["GammaPoisson", *(f"NegativeBinomial{end}" for end in ("2", "Probs", "Logits"))],
+        ["GammaPoisson", "_HurdleNegativeBinomial2"]
+        + [f"NegativeBinomial{end}" for end in ("2", "Probs", "Logits")],
         lambda d: defer(_negative_binomial, d.concentration, d.rate),
     ),
-    **{f"{side}TruncatedDistribution": _truncated for side in ("Left", "Right", "TwoSided")},
+    **{
+        f"{side}Truncated{base}": _truncated
+        for side in ("Left", "Right", "TwoSided")
+        for base in ("Distribution", "Gamma")
+    },
+    **dict.fromkeys(
+        ["HurdleGamma", "HurdleLogNormal", "HurdlePoisson", "HurdleProbs"],
+        _around_base(dist.HurdleDistribution, "gate"),
+    ),
+    "HurdleLogits": _around_base(dist.HurdleDistribution, "gate_logits"),
+    "IntervalCensoredDistribution": _around_base(
+        dist.IntervalCensoredDistribution, "left_censored", "right_censored"
+    ),
+    "LeftCensoredDistribution": _around_base(dist.LeftCensoredDistribution, "censored"),
+    "RightCensoredDistribution": _around_base(dist.RightCensoredDistribution, "censored"),
     "ExpandedDistribution": lambda d: family_of(d.base_dist),
     "FoldedDistribution": _folded,
     "Independent": lambda d: defer(
@@ -189,9 +208,9 @@ _COMPOSED: dict[str, Callable[[Any], Deferred]] = {
     "TransformedDistribution": lambda d: defer(
         dist.TransformedDistribution, family_of(d.base_dist), [*map(_bijector, d.transforms)]
     ),
-    "ZeroInflatedLogits": functools.partial(_zero_inflated, "gate_logits"),
-    "ZeroInflatedPoisson": functools.partial(_zero_inflated, "gate"),
-    "ZeroInflatedProbs": functools.partial(_zero_inflated, "gate"),
+    "ZeroInflatedLogits": _around_base(dist.ZeroInflatedDistribution, "gate_logits"),
+    "ZeroInflatedPoisson": _around_base(dist.ZeroInflatedDistribution, "gate"),
+    "ZeroInflatedProbs": _around_base(dist.ZeroInflatedDistribution, "gate"),
     "ZeroSumNormal": _zero_sum_normal,
 }
 

@@ -33,6 +33,7 @@ Message = Mapping[str, Any]
 _WRAPPERS = ("ExpandedDistribution", "Independent", "MaskedDistribution")
 # NumPyro clamps a probability near 0 or 1, so below this its log masses may be too high.
 _CLAMPED = -15.0
+_CLAMPING = ("Probs", "OrderedLogistic", "CensoredDistribution")  # the ends of those classes' names
 
 
 class SiteKind(enum.Enum):
@@ -157,7 +158,7 @@ def sample_site(message: Message, as_foreign: bool, step: Any = None) -> tuple[S
         event_dim=rank,
         **prior,
     )
-    may_clamp = site.is_native and str(numpyro_name(core)).endswith(("Probs", "OrderedLogistic"))
+    may_clamp = site.is_native and str(numpyro_name(core)).endswith(_CLAMPING)
     return site, NumPyroTotal.of(scaled, may_clamp and jnp.any(terms < _CLAMPED))
 
 
