@@ -48,6 +48,15 @@ nav:
       - models/attention.md
       - models/transformers.md
       - models/training.md
+  - Recipes:
+      - recipes.md
+      - recipes/mixed-model.md
+      - recipes/smooth.md
+      - recipes/map.md
+      - recipes/survival.md
+      - recipes/ordinal.md
+      - recipes/seasonal.md
+      - recipes/treatment.md
   - Inference:
       - inference.md
       - inference/modes.md

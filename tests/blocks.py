@@ -25,6 +25,12 @@ def blocks(page):
     return [Block(language, code, runner, excuse) for runner, excuse, _, language, code in found]
 
 
+def program(page):
+    """The page's Python blocks as one program, less those that need more than being run."""
+    plain = (x for x in blocks(page) if x.language == "python" and not (x.runner or x.excuse))
+    return "\n".join(x.code for x in plain)
+
+
 def run_by(test_file):
     """The code under `<!-- run by tests/... -->` that names this file."""
     name = Path(test_file).resolve().relative_to(ROOT).as_posix()

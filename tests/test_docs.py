@@ -6,7 +6,7 @@ import pytest
 
 from probgraph.core.rewrites import phases
 from probgraph.ppl.density import joint
-from tests.blocks import PAGES, ROOT, blocks, commands
+from tests.blocks import PAGES, ROOT, blocks, commands, program
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -20,8 +20,9 @@ def linked_files(page):
 @each_page
 def test_the_code_blocks_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    plain = [x for x in blocks(page) if x.language == "python" and not (x.runner or x.excuse)]
-    exec("\n".join(x.code for x in plain), {})
+    exec(program(page), {})
+    if page.parent.name == "recipes":  # which `tools.pictures` counts on
+        assert (tmp_path / f"{page.stem}.png").is_file()
 
 
 def is_python(text):
