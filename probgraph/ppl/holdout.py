@@ -17,7 +17,7 @@ from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.leave_one_out import log_prob_given_rest
-from probgraph.ppl.density.marginalisation import dependency_range
+from probgraph.ppl.density.discrete.dependence import dependency_range
 from probgraph.ppl.model import Model
 from probgraph.ppl.spec import missing
 from probgraph.ppl.spec.model_spec import (

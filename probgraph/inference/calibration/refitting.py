@@ -26,6 +26,7 @@ from probgraph.inference.target import Recentring, Target, TargetData, require_c
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
+from probgraph.ppl.density.marginalisation import draw_all
 from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.predictive.fitted import Counterfactual
 from probgraph.ppl.spec.model_spec import bind, variables_of, with_observed
@@ -184,8 +185,9 @@ def compile_latents(
     # Each discrete entry that was summed out is drawn again, from a uniform number.
     values = bind(model.model, [x.node for x in model.latents])
     uniforms = [pg.tensor(None, x.value.shape) for x in density.summed]
-    for summed, uniform in zip(density.summed, uniforms):
-        values = substitute(values, {summed.value: summed.draw(uniform)})
+    values = draw_all(
+        density.summed, values, pg.concatenate([pg.zeros(0), *map(pg.ravel, uniforms)])
+    )
     named = {x.name: value for x, value in zip(model.latents, density.at_position(values))}
     compute = _compile_blockwise(named, [density.position, *uniforms], inputs)
 

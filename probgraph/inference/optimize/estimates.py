@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.traversal import evaluate, free_variables, substitute
+from probgraph.core.graph.traversal import evaluate, free_variables
 from probgraph.inference import options
 from probgraph.inference.optimize.search import (
     FLAT_CURVATURE,
@@ -26,6 +26,7 @@ from probgraph.inference.target import find_start, require_continuous
 from probgraph.ppl import Model, checks
 from probgraph.ppl.density import circles
 from probgraph.ppl.density.joint import CENTRING, Density
+from probgraph.ppl.density.marginalisation import draw_all
 from probgraph.ppl.density.starts import explain_failure, propose
 from probgraph.ppl.spec.model_spec import bind, checked_values, gap_latents, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Latent
@@ -243,9 +244,7 @@ def log_prior_mass(density: Density, position: np.ndarray) -> float:
             total += pg.sum(written) - pg.sum(prior.log_prob(value))
             if is_sorted:  # each row has n! orders
                 total -= value.size / value.shape[-1] * math.lgamma(value.shape[-1] + 1)
-    for summed in density.summed:
-        (total,) = substitute(
-            [total], {summed.value: summed.draw(pg.full(summed.value.shape, 0.5))}
-        )
+    medians = pg.full(sum(x.value.size for x in density.summed), 0.5)
+    (total,) = draw_all(density.summed, [total], medians)
     at = {density.position: position, density.centring: np.zeros(density.centring.shape)}
     return float(evaluate(density.at_position([total]), at)[0])

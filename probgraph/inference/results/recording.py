@@ -22,6 +22,7 @@ from probgraph.inference.options import Names
 from probgraph.inference.results import inference_data, posteriors
 from probgraph.inference.traced import put, read
 from probgraph.ppl.density.joint import Density
+from probgraph.ppl.density.marginalisation import draw_all
 from probgraph.ppl.density.pointwise import Pointwise, log_likelihood_terms
 from probgraph.ppl.density.rewrites.constants import precompute_data
 from probgraph.ppl.spec.missing import labels_where
@@ -55,10 +56,7 @@ class Recorder:
         # A row is a position, and a uniform number for each discrete entry that is drawn again.
         end = density.position.size
         row = tensor("row", end + sum(x.value.size for x in density.summed))
-        for summed in density.summed:
-            start, end = end, end + summed.value.size
-            drawn = summed.draw(row[start:end].reshape(summed.value.shape))
-            outputs = substitute(outputs, {summed.value: drawn})
+        outputs = draw_all(density.summed, outputs, row[end:])
         outputs = substitute(
             density.at_position(outputs), {density.position: row[: density.position.size]}
         )

@@ -40,6 +40,7 @@ _SHARED = Phase("shared work", cheaper.AFTER_GRADIENT)
 RULES = {
     CENTRING: "Choose in warm-up how far to centre each latent whose scale is unknown.",
     CIRCULAR: "Join the two bounds of each latent in which the density is periodic.",
+    marginalisation.CHAINS: "Keep chains of discrete latents out of nested sampling's cube.",
     **sums.RULES,
     **{rule.name: str(rule.apply.__doc__) for rule in cheaper.BEFORE_GRADIENT + _SHARED.rules},
 }
@@ -170,7 +171,7 @@ class Density:
     def explain(self) -> str:
         """What is summed out and rewritten, one line for each."""
         self.value_and_grad()
-        lines = [f"Summed out: {x.latent.label}, over {len(x.choices)} values" for x in self.summed]
+        lines = [x.describe() for x in self.summed]
         lines += [f"Centring is chosen for: {x.label}" for x in self._recentred]
         lines += [f"Circular: {x.label}" for x in self.circles]
         described = RULES | phases.RULES

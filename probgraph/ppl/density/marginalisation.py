@@ -11,34 +11,27 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node, toposort
-from probgraph.core.graph.traversal import dependents, known_value
-from probgraph.core.primitives.casting import Cast
-from probgraph.core.primitives.contraction import Contract
-from probgraph.core.primitives.identity import Identity
-from probgraph.core.primitives.indexing import Index, InRange, Update, array_axes, fill
-from probgraph.core.primitives.linalg.matrices import MatrixOp, Solve, SolveTriangular
-from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.core.primitives.reductions import Reduction, Sum
-from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.graph.traversal import dependents, free_variables, known_value, substitute
+from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.special import if_possible, log_both
 from probgraph.core.rewrites.rule import addends
 from probgraph.distributions.base.distribution import fitting_advice
-from probgraph.distributions.constraints import Constraint
+from probgraph.distributions.constraints import Constraint, entry_constraint
 from probgraph.ppl import checks
-from probgraph.ppl.labels.signatures import (
-    Subscripts,
-    index_items,
-    index_key,
-    signature_of,
-)
+from probgraph.ppl.density.discrete.addends import split_log_density, sum_by_owner
+from probgraph.ppl.density.discrete.chains import Chain, pick
+from probgraph.ppl.density.discrete.dependence import dependency_range
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent, Term
 
-MAX_ENTRIES = 2**26  # of a term, over all the values of a latent
+MAX_ENTRIES = 2**26  # of a term, over all the values of a latent or of a window of a chain
+CHAINS = "sum_out_chains"
+
+Terms = dict[Term, Node]
 
 
 class NotSummableError(ValueError):
-    """A discrete latent has too many values, or entries that are tied, to be summed out."""
+    """A discrete latent has too many values, or too many tied entries, to be summed out."""
 
 
 class SummedLatent(NamedTuple):
@@ -47,56 +40,79 @@ class SummedLatent(NamedTuple):
     Attributes:
         value: The leaf that stood for it.
         choices: The values that an entry can take.
-        logits: (choice, *shape): their log probabilities given all else, up to a constant.
+        uniform: The leaf for a uniform number for each entry.
+        drawn: Its value, given such numbers and the latents that were not summed out before it.
+        width: If it was summed out as a chain, how many entries the recursion remembers.
     """
 
     latent: Latent
     value: Node
     choices: np.ndarray
-    logits: Node
+    uniform: Node
+    drawn: Node
+    width: int | None = None
 
-    def draw(self, uniform: Node) -> Node:
-        """The latent's value, given a uniform number for each entry."""
-        masses = pg.cumsum(pg.exp(self.logits - pg.max(self.logits, 0)), 0)
-        return int(self.choices[0]) + pg.sum(masses[:-1] <= uniform * masses[-1], 0)
+    def describe(self) -> str:
+        chain = f", along a chain of order {self.width}" if self.width else ""
+        return f"Summed out: {self.latent.label}, over {len(self.choices)} values{chain}"
+
+
+def draw_all(summed: Sequence[SummedLatent], outputs: Sequence[Node], uniform: Node) -> list[Node]:
+    """The outputs with the latents drawn again, from a vector with a number for each entry."""
+    numbers, end = {}, 0
+    for x in summed:
+        start, end = end, end + x.value.size
+        numbers[x.uniform] = uniform[start:end].reshape(x.value.shape)
+        outputs = substitute(outputs, {x.value: x.drawn})
+    return substitute(outputs, numbers)
 
 
 def sum_out_all(
     model: ModelBase, terms: Mapping[Term, Node], max_choices: int = MAX_ENTRIES
-) -> tuple[dict[Term, Node], list[SummedLatent]]:
+) -> tuple[Terms, list[SummedLatent]]:
     """Sum out each discrete latent that has a bound term. The records are in that order."""
     latents = [x for x in terms if isinstance(x, Latent) and x.distribution.support.is_discrete]
     terms, summed = dict(terms), []
     for latent in latents:
         with checks.about(latent.label):
             terms[latent] = pg.where(_is_allowed(latent, model), terms[latent], -np.inf)
-    # Summing out a scalar ties together the entries of every array that it shares a term with.
-    for latent in sorted(latents, key=lambda x: math.prod(x.shape))[::-1]:
-        with checks.about(latent.label):
-            terms, record = _sum_out(latent, model, terms, max_choices)
-        summed.append(record)
+    pending = largest_first(latents)
+    while pending:
+        with checks.about(pending[0].label):
+            terms, records = _sum_out(pending[0], model, terms, max_choices) or _sum_out_chain(
+                pending, model, terms, max_choices
+            )
+        summed += records
+        pending = [x for x in pending if all(x is not record.latent for record in records)]
     return terms, summed
+
+
+def largest_first(latents: Sequence[Latent]) -> list[Latent]:
+    """The order of summing, since a scalar's sum ties the entries of each array that it meets."""
+    return sorted(latents, key=lambda x: math.prod(x.shape))[::-1]
 
 
 def _supports(latent: Latent) -> list[Constraint]:
     if advice := fitting_advice(latent.distribution):
         raise ValueError(f"It is discrete, and cannot be summed out. {advice}")
     supports = [x for x in (latent.distribution.support, latent.restriction) if x is not None]
-    if any(support.event_dim for support in supports):
+    if any(entry_constraint(support).event_dim for support in supports):
         raise _refusal("its support ties its entries together")
     return supports
 
 
 def _is_allowed(latent: Latent, model: ModelBase) -> Node:
-    """Whether each entry is in its own support, since all are tried on the same values."""
-    inside = bind(model, [support.contains(latent.node) for support in _supports(latent)])
-    return functools.reduce(pg.logical_and, inside)
+    """Whether each event is in its own support, since all are tried on the same values."""
+    inside = [support.contains(latent.node) for support in _supports(latent)]
+    rank = latent.log_prob.ndim
+    inside = [pg.all(x, range(rank, x.ndim)) if x.ndim > rank else x for x in inside]
+    return functools.reduce(pg.logical_and, bind(model, inside))
 
 
 def _sum_out(
-    latent: Latent, model: ModelBase, terms: Mapping[Term, Node], max_choices: int
-) -> tuple[dict[Term, Node], SummedLatent]:
-    """The bound terms, with all that depend on the latent merged into its own."""
+    latent: Latent, model: ModelBase, terms: Terms, max_choices: int
+) -> tuple[Terms, list[SummedLatent]] | None:
+    """The terms, with all that read the latent merged into its own. None if entries are tied."""
     (value,), choices = bind(model, [latent.node]), choices_of(latent, model, max_choices)
     affected = dependents(toposort(terms.values()), [value])
     reading = {term: node for term, node in terms.items() if node in affected}
@@ -111,7 +127,7 @@ def _sum_out(
                 raise _refusal(f"{term.label} is too large to compute for {len(choices)} values")
             first, last = dependency_range(part, value)
             if (first < last).any():
-                raise _refusal(f"an entry of {term.label} depends on several of its entries")
+                return None
             column = pg.expand_dims(choices, range(1, value.ndim + 1))
             every = pg.broadcast_to(column, (len(choices), *value.shape))
             rows = pg.reshape(pg.vectorize(part, {value: every}), (len(choices), part.size))
@@ -124,7 +140,58 @@ def _sum_out(
     joint = pg.reshape(joint, (len(choices), *value.shape))
     merged = functools.reduce(pg.add, rest, pg.sum(pg.logsumexp(joint, 0)))
     others = {term: node for term, node in terms.items() if term not in reading}
-    return others | {latent: merged}, SummedLatent(latent, value, choices, joint)
+    uniform = pg.tensor(None, value.shape)
+    drawn = int(choices[0]) + pick(joint, uniform)
+    return others | {latent: merged}, [SummedLatent(latent, value, choices, uniform, drawn)]
+
+
+def _sum_out_chain(
+    pending: Sequence[Latent], model: ModelBase, terms: Terms, max_choices: int
+) -> tuple[Terms, list[SummedLatent]]:
+    """The same for the first pending latent, whose entries are tied, and those that run with it."""
+    members = chain_members(pending, model, list(terms.values()))
+    choices = {}
+    for latent, value in members:
+        with checks.about(latent.label):
+            choices[value] = choices_of(latent, model, max_choices)
+    affected = dependents(toposort(terms.values()), choices)
+    parts = [
+        (term, part)
+        for term, node in terms.items()
+        if node in affected
+        for part in split_log_density(node, choices)
+    ]
+    chain = Chain(choices, [part for _, part in parts])
+    if chain.size > MAX_ENTRIES or chain.rows(chain.width) > max_choices:
+        widest, _ = parts[chain.spans.index(chain.width)]
+        raise _refusal(
+            f"an entry of {widest.label} depends on several of its entries, so that "
+            f"{chain.width + 1} must be summed at once, which takes too large a table"
+        )
+    total, joint = chain.eliminate()
+    uniforms = {value: pg.tensor(None, value.shape) for value in choices}
+    drawn = chain.draw(joint, uniforms)
+    others = {term: node for term, node in terms.items() if node not in affected}
+    records = [
+        SummedLatent(x, z, choices[z], uniforms[z], drawn[z], chain.width) for x, z in members
+    ]
+    return others | {pending[0]: total}, records
+
+
+def chain_members(
+    pending: Sequence[Latent], model: ModelBase, terms: Sequence[Node]
+) -> list[tuple[Latent, Node]]:
+    """The first latent and those of about its size that terms tie to it, each with its leaf.
+
+    A much smaller one, such as a class for each individual, is summed out afterwards.
+    """
+    leaves = dict(zip(bind(model, [x.node for x in pending]), pending))
+    first, reads = next(iter(leaves)), [set(free_variables([x])) for x in terms]
+    members, peers = [first], [x for x in leaves if 2 * x.size > first.size]
+    for member in members:  # which grows
+        tied = set().union(*(read for read in reads if member in read)).difference(members)
+        members += [x for x in peers if x in tied]
+    return [(leaves[x], x) for x in members]
 
 
 def _refusal(
@@ -139,7 +206,7 @@ def _refusal(
 def choices_of(latent: Latent, model: ModelBase, max_choices: int = MAX_ENTRIES) -> np.ndarray:
     """The whole numbers that some entry may take."""
     low, high = -math.inf, math.inf
-    for support in _supports(latent):
+    for support in map(entry_constraint, _supports(latent)):
         lower, upper = (x if x is None else known_value(*bind(model, [x])) for x in support.bounds)
         is_strict = getattr(support, "strict", False)
         if lower is not None:
@@ -152,86 +219,3 @@ def choices_of(latent: Latent, model: ModelBase, max_choices: int = MAX_ENTRIES)
             "Bound it, as with support=constraints.integer_interval(0, 100)",
         )
     return np.arange(int(low), int(high) + 1)
-
-
-def sum_by_owner(rows: Node, owner: np.ndarray, count: int) -> Node:
-    """Sum (choice, entry of a term) to (choice, entry of a latent), by the entry each reads."""
-    if np.array_equal(owner, np.arange(count)):
-        return rows
-    owned = np.flatnonzero(owner >= 0)
-    if count == 1:
-        return pg.sum(rows[:, owned], 1, keepdims=True)
-    return pg.zeros((rows.shape[0], count)).at[:, owner[owned]].add(rows[:, owned])
-
-
-def dependency_range(output: Node, leaf: Node) -> tuple[np.ndarray, np.ndarray]:
-    """For each entry, the first and the last entry of the leaf that it may depend on."""
-    order = toposort([output])
-    affected = dependents(order, [leaf])
-    ends = []
-    for sign in 1, -1:
-        least = {leaf: sign * np.arange(leaf.size, dtype=float).reshape(leaf.shape)}
-        for node in order:
-            if node in affected and node is not leaf:
-                operands = [least.get(x, np.full(x.shape, np.inf)) for x in node.inputs]
-                least[node] = np.broadcast_to(_first_dependency(node, operands), node.shape)
-        ends.append(sign * least.get(output, np.full(output.shape, np.inf)))
-    return ends[0], ends[1]
-
-
-def _first_dependency(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """For each entry of a node, the least of the `operands` at the entries that it reads."""
-    op = node.op
-    is_copy = isinstance(op, Identity) and len(operands) == 1
-    if is_copy or isinstance(op, Elementwise | Cast | InRange):
-        return functools.reduce(np.minimum, operands)
-    if isinstance(op, Reshape | BroadcastTo | Concatenate):
-        return op.evaluate(node, *operands)
-    if isinstance(op, Contract):
-        sides = zip(node.inputs, operands[::-1], (op.left, op.right), (op.right, op.left))
-        for matrix, vector, rows, columns in sides:
-            if matrix.is_constant and len(columns) == 1 and columns[0] in rows:
-                # A zero in a design matrix reads nothing.
-                read = np.where(known_value(matrix) == 0, np.inf, _min_to(vector, columns, rows))
-                return _min_to(read, rows, op.out)
-    if isinstance(op, Contract | Reduction | Transpose) and (signature := signature_of(node)):
-        parts = [_min_to(x, names, signature[1]) for x, names in zip(operands, signature[0])]
-        return functools.reduce(np.minimum, parts)
-    if isinstance(op, MatrixOp) and not node.type.parts:
-        # The matrices of a batch are apart, and so are the columns of a right-hand side.
-        batch = operands[0].min((-2, -1), initial=np.inf)
-        whole = np.expand_dims(batch, tuple(range(batch.ndim, node.ndim)))
-        if isinstance(op, Solve | SolveTriangular):
-            return np.minimum(whole, operands[1].min(-2, keepdims=True, initial=np.inf))
-        for x in operands[1:]:
-            whole = np.minimum(whole, x.min((-2, -1), keepdims=True, initial=np.inf))
-        return whole
-    if isinstance(op, Update) and all(x.is_constant for x in node.inputs[2:]):
-        result, key = operands[0].copy(), fill(op.pattern, [*map(known_value, node.inputs[2:])])
-        np.minimum.at(result, key, operands[1])
-        return result
-    if isinstance(op, Index):
-        return _first_looked_up(node, operands)
-    return np.array(min(x.min(initial=np.inf) for x in operands))
-
-
-def _first_looked_up(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """The same for a lookup. Where a position is not known, any entry on its axis may be read."""
-    items, source = enumerate(index_items(node)), operands[0]
-    unknown = tuple(i for i, x in items if isinstance(x, Node) and not x.is_constant)
-    source = np.broadcast_to(source.min(unknown, keepdims=True), source.shape)
-    keys = [known_value(x) if x.is_constant else np.zeros(x.shape, int) for x in node.inputs[1:]]
-    by_key = functools.reduce(np.minimum, operands[1:], np.array(np.inf))
-    if by_key.ndim:
-        by_key = by_key.reshape(
-            by_key.shape + (1,) * (node.ndim - array_axes(index_key(node)).stop)
-        )
-    return np.minimum(node.op.evaluate(node, source, *keys), by_key)
-
-
-def _min_to(x: np.ndarray, names: Subscripts, result: Subscripts) -> np.ndarray:
-    """The minimum over the axes that `result` lacks, with the others laid out as it has them."""
-    kept = [name for name in names if name in result]
-    x = x.min(tuple(i for i, name in enumerate(names) if name not in result), initial=np.inf)
-    x = x.transpose([kept.index(name) for name in result if name in kept])
-    return x[tuple(slice(None) if name in kept else None for name in result)]

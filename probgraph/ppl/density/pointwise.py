@@ -37,6 +37,9 @@ from probgraph.distributions.multivariate.normal import Elliptical
 from probgraph.distributions.numerics import variates
 from probgraph.distributions.numerics.quadrature import log_integral
 from probgraph.ppl.density import marginalisation
+from probgraph.ppl.density.discrete.addends import split_log_density, sum_by_owner
+from probgraph.ppl.density.discrete.chains import Chain
+from probgraph.ppl.density.discrete.dependence import dependency_range
 from probgraph.ppl.density.effects import Effect, effects_of, is_normal_about, take_entries
 from probgraph.ppl.spec import missing
 from probgraph.ppl.spec.model_spec import ModelBase, bind, bind_tree, outcomes, variables_of
@@ -93,13 +96,19 @@ def log_likelihood_terms(
     if joint:
         return found
     parts = [*_priors(model), *scored.values()]
-    for latent in sorted(variables_of(model, Latent), key=lambda x: math.prod(x.shape))[::-1]:
-        if latent.distribution.support.is_discrete:
-            parts = _sum_out(latent, model, parts, rng)
+    pending = marginalisation.largest_first(_discrete_latents(model))
+    while pending:
+        members, trials = _trials(pending, model, parts)
+        parts = _sum_out(trials, parts, rng) if trials else parts
+        pending = [x for x in pending if x not in members]
     is_pending = {x: np.ones(x.node.size, bool) for x in found.values()}
     for effect in effects_of(model, [part.addends for part in parts]):
         _integrate(effect, model, parts, is_pending, rng)
     return found
+
+
+def _discrete_latents(model: ModelBase) -> list[Latent]:
+    return [x for x in variables_of(model, Latent) if x.distribution.support.is_discrete]
 
 
 def _priors(model: ModelBase) -> Iterator[_Addends]:
@@ -108,14 +117,15 @@ def _priors(model: ModelBase) -> Iterator[_Addends]:
     def is_sum(x: Node) -> bool:
         return isinstance(x.op, Sum) or (x.op is pg.add and not x.ndim)
 
-    scored = outcomes(model)
+    scored, discrete = outcomes(model), bind(model, [x.node for x in _discrete_latents(model)])
     for x in variables_of(model, Term):
         graphs = [] if x in scored else [x.log_prob]
         for support in (x.distribution.support, x.restriction) if isinstance(x, Latent) else ():
             if support and (support.is_discrete or free_variables(bind(model, nodes_of(support)))):
                 graphs.append(pg.where(support.contains(x.node), 0.0, -math.inf))
         for node in bind(model, graphs):
-            yield from (_Addends(pg.ravel(part), x) for part in addends(node, is_sum))
+            for part in addends(node, is_sum):
+                yield from (_Addends(pg.ravel(y), x) for y in split_log_density(part, discrete))
 
 
 def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) -> _Addends:
@@ -151,26 +161,58 @@ def _observations(model: ModelBase, x: Observed, joint: bool, rng: Keys | None) 
     return _Addends(pg.ravel(events), x, [rows])
 
 
-def _sum_out(
-    latent: Latent, model: ModelBase, parts: list[_Addends], rng: Keys | None
-) -> list[_Addends]:
-    """Merge the addends that read each entry of a discrete latent, and update their rows' terms.
+class _Trials(NamedTuple):
+    """A batch of values of discrete latents, in which each addend meets all those that it reads.
 
-    A latent that cannot be summed keeps its draws.
+    Attributes:
+        reading: The parts that read them.
+        owner: For each of their addends, its entry or its slot in the chain, or -1 for none.
     """
+
+    values: dict[Node, Node]
+    reading: list[_Addends]
+    owner: np.ndarray
+    chain: Chain | None = None
+
+
+def _trials(
+    pending: Sequence[Latent], model: ModelBase, parts: list[_Addends]
+) -> tuple[list[Latent], _Trials | None]:
+    """The latents to sum out next, and how. Those that cannot be summed keep their draws."""
+
+    def readers(leaves: set[Node]) -> list[_Addends]:
+        return [x for x in parts if not leaves.isdisjoint(free_variables([x.addends]))]
+
+    latent, (value,) = pending[0], bind(model, [pending[0].node])
+    first, last = dependency_range(pg.concatenate([x.addends for x in readers({value})]), value)
+    members = [(latent, value)]
+    if is_tied := (first < last).any():
+        members = marginalisation.chain_members(pending, model, [x.addends for x in parts])
     try:
-        (value,), choices = bind(model, [latent.node]), marginalisation.choices_of(latent, model)
+        choices = {leaf: marginalisation.choices_of(x, model) for x, leaf in members}
     except ValueError:
-        return parts
-    reading = [part for part in parts if value in set(free_variables([part.addends]))]
+        return [latent], None
+    reading = readers(set(choices))
+    if not is_tied:
+        every = choices[value].reshape(-1, *[1] * value.ndim) + pg.zeros(value.shape, value.dtype)
+        owner = np.where(first == last, first, -1).astype(int)
+        return [latent], _Trials({value: every}, reading, owner)
+    chain = Chain(choices, [pg.concatenate([x.addends for x in reading])])
+    if chain.size > marginalisation.MAX_ENTRIES:
+        return [latent], None
+    trials = _Trials(chain.trials(chain.width), reading, chain.owners[0], chain)
+    return [x for x, _ in members], trials
+
+
+def _sum_out(trials: _Trials, parts: list[_Addends], rng: Keys | None) -> list[_Addends]:
+    """Merge the addends that read each entry or chain, and update their rows' terms."""
+    every, reading, slots, chain = trials
     joined = pg.concatenate([part.addends for part in reading])
-    first, last = marginalisation.dependency_range(joined, value)
-    if (first < last).any():
-        return parts
     # An addend that reads no entry is a group by itself.
-    owner = np.where(first == last, first, value.size + np.arange(joined.size))
-    groups, owner = np.unique(owner, return_inverse=True)
-    every = {value: choices.reshape(-1, *[1] * value.ndim) + pg.zeros(value.shape, value.dtype)}
+    end = chain.steps * chain.lanes if chain else slots.max(initial=0) + 1
+    groups, owner = np.unique(
+        np.where(slots < 0, end + np.arange(joined.size), slots), return_inverse=True
+    )
 
     def for_each_choice(node: Node) -> Node:
         node = pg.vectorize(node, every)
@@ -180,10 +222,16 @@ def _sum_out(
     logs = for_each_choice(joined)
     is_low = logs < _VANISHING
     tiers = pg.where(is_low, 1.0, 0), pg.where(is_low, logs, 0), pg.where(is_low, 0, logs)
-    by_group = functools.partial(marginalisation.sum_by_owner, owner=owner, count=len(groups))
+    by_group = functools.partial(sum_by_owner, owner=owner, count=len(groups))
     count, low, rest = (by_group(x)[:, owner] - x for x in tiers)
     others = rest + pg.where(count > 0, pg.where(low < _VANISHING, low, _VANISHING), 0)
-    merged = pg.logsumexp(by_group(logs), 0)
+    totals = by_group(logs)
+    if chain:  # the rest of its lane bears on a slot too, and a lane has one total
+        context = pg.where(groups < end, chain.context(logs, slots)[:, groups % end], 0)
+        lanes = np.where(groups < end, groups % chain.lanes, groups)
+        _, kept, lane = np.unique(lanes, return_index=True, return_inverse=True)
+        others, totals, owner = others + context[:, owner], (totals + context)[:, kept], lane[owner]
+    merged = pg.logsumexp(totals, 0)
 
     rows, offsets = [], np.cumsum([0, *(part.addends.size for part in reading)])
     for part, offset in zip(reading, offsets):
@@ -241,7 +289,7 @@ def _integrate(
     def integral(absent: _Rows | None) -> Node:
         total = log_weight
         for _, node, owner in pieces(absent):
-            total += marginalisation.sum_by_owner(node[None], rank[owner], len(chosen))[0]
+            total += sum_by_owner(node[None], rank[owner], len(chosen))[0]
         return log_integral(total, free, start, bulk)
 
     for reader in readers:
@@ -294,7 +342,7 @@ def _readers(effect: Effect, slot: Node, parts: list[_Addends]) -> list[_Reader]
         if effect.leaf in (leaves := set(free_variables([node]))):
             return []
         if slot in leaves:
-            first, last = ends = np.array(marginalisation.dependency_range(node, slot))
+            first, last = ends = np.array(dependency_range(node, slot))
             owner = np.where(first == last, first, slot.size).astype(int)
             found.append(_Reader(part, node, owner, ends[:, first < last].astype(int)))
     return found

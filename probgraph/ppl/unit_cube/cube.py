@@ -72,7 +72,7 @@ class CubeLikelihood(Density):
             if latent not in gaps:
                 with checks.about(latent.label):
                     priors[latent] = proper_prior(latent, model)
-        terms, summed = _likelihood(model, priors)
+        terms, summed = _likelihood(model, priors, marginalisation.CHAINS not in self.disabled)
         if circles.CIRCULAR not in self.disabled:
             written = bind(model, [x.log_prob for x in variables_of(model, Term)])
             self.circles = circles.find_circles(model, written)
@@ -126,7 +126,7 @@ class CubeLikelihood(Density):
 
 
 def _likelihood(
-    model: ModelBase, priors: dict[Latent, ProperPrior]
+    model: ModelBase, priors: dict[Latent, ProperPrior], with_chains: bool
 ) -> tuple[dict[Term, Node], list[marginalisation.SummedLatent]]:
     """The bound observations and factors, with as many latents summed out of them as can be."""
     scored: list[Term] = [*variables_of(model, Observed, Factor)]
@@ -138,10 +138,15 @@ def _likelihood(
         if prior.support.is_discrete and value not in needed:
             tried: dict[Term, Node] = {latent: log_prob_inside(prior, value), **terms}
             try:
-                best, terms = marginalisation.sum_out_all(model, tried, MAX_CHOICES), tried
-                continue
+                found = marginalisation.sum_out_all(model, tried, MAX_CHOICES)
             except marginalisation.NotSummableError:
-                pass
+                found = None
+            # Summing entries that are all tied together would only try each of their values.
+            if found and all(
+                x.width is None or (with_chains and x.width + 1 < x.value.size) for x in found[1]
+            ):
+                best, terms = found, tried
+                continue
         needed.update(free_variables(nodes_of(prior)))
     return best
 

@@ -73,13 +73,11 @@ def test_discrete_latents_are_summed_out_and_drawn_again():
     assert faults(draws, {name: weighted(x, weights) for name, x in values.items()}) == []
 
 
-@pytest.mark.parametrize(
-    "mean", [pg.sum, pg.cumsum, lambda k: k + k[::-1], lambda k: k @ np.ones(2)]
-)
-def test_discrete_entries_that_interact_are_refused(mean):
+@pytest.mark.parametrize("mean", [pg.sum, pg.cumsum, lambda k: k @ np.ones(40)])
+def test_many_discrete_entries_that_interact_are_refused(mean):
     m = pg.Model()
-    k = m.latent("k", dist.Bernoulli(m.latent("p", dist.Beta(1, 1))), shape=2)
-    m.observe("y", dist.Normal(mean(k), 1), [0.3, 1.0])
+    k = m.latent("k", dist.Bernoulli(m.latent("p", dist.Beta(1, 1))), shape=40)
+    m.observe("y", dist.Normal(mean(k), 1), np.ones(40))
     with pytest.raises(ValueError, match=r"Latent 'k'.*observed 'y' depends on several"):
         sample(m)
 

@@ -14,6 +14,7 @@ from probgraph.core.primitives.indexing import Index
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.circles import CIRCULAR
 from probgraph.ppl.density.joint import RULES, Density
+from probgraph.ppl.density.marginalisation import CHAINS
 from probgraph.ppl.density.rewrites import cheaper, sufficient
 
 FORWARD = "scale_forward_recursion"
@@ -147,7 +148,8 @@ OTHERS = {
 @pytest.mark.parametrize(
     "name",
     sorted(
-        RULES.keys() - {"sufficient_statistics", "group_rows", "choose_centring", CIRCULAR, FORWARD}
+        RULES.keys()
+        - {"sufficient_statistics", "group_rows", "choose_centring", CHAINS, CIRCULAR, FORWARD}
     ),
 )
 def test_the_remaining_rules_fire_and_keep_the_density(name):
@@ -307,8 +309,8 @@ def test_mixture_labels_are_summed_out(name):
 
 def test_labels_that_a_covariance_ties_together_are_refused():
     m = pg.Model()
-    z = m.latent("z", dist.Bernoulli(0.4), shape=2)
-    m.observe("y", dist.MultivariateNormal(z, np.eye(2) + 0.5), POINTS)
+    z = m.latent("z", dist.Bernoulli(0.4), shape=40)
+    m.observe("y", dist.MultivariateNormal(z, np.eye(40) + 0.5), np.ones(40))
     with pytest.raises(ValueError, match="depends on several"):
         m.explain()
 

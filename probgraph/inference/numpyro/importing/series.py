@@ -133,8 +133,6 @@ class ScanLatent(Distribution):
         given: The values of the parents and of the earlier members, by name.
     """
 
-    advice = "Its steps depend on one another. Write it as distributions.HiddenMarkovModel."
-
     def __init__(
         self, group: LatentGroup, name: str, given: dict[str, Node], inside: Constraint
     ) -> None:
