@@ -27,6 +27,7 @@ from probgraph.models.epidemics.outbreaks import (
     stochastic_seir,
 )
 from probgraph.models.epidemics.transmission import Changes, Decay, RandomWalk, Transmission
+from probgraph.models.regression import glm
 from probgraph.models.surveillance.backtest import (
     Backtest,
     backtest,
@@ -67,6 +68,7 @@ __all__ = [
     "forecast",
     "forecast_counts",
     "forecast_renewal",
+    "glm",
     "incomplete_counts",
     "integrate",
     "nowcast",

@@ -26,6 +26,7 @@ from probgraph.ppl.spec.model_spec import (
     as_data,
     bind,
     leaf_of,
+    read_table,
     spec_of,
     variables_of,
     with_variables,
@@ -59,8 +60,12 @@ def do(model: M, values: Mapping[str, ArrayLike]) -> M:
     if not isinstance(model, Model) or not hasattr(values, "keys"):
         raise TypeError('do takes a model and values by name, as in pg.do(m, {"dose": 1}).')
     known = {x.name: x for x in predictive_variables(model) if not isinstance(x, Deterministic)}
-    data = []
-    for name, value in dict(values).items():
+    data, values = [], dict(values)
+    for name, value in values.items():
+        if isinstance(value, Node):
+            with checks.about(known[name].label if name in known else repr(name)):
+                values[name] = _formula_value(model, value)
+    for name, value in read_table(model, values, new_rows=False).data.items():
         if name not in known:
             raise ValueError(
                 f"do sets a latent, an observed variable or data, and {name!r} is none of these. "
@@ -134,16 +139,18 @@ def _require_direct(model: Model, cause: Variable, mean: Node, held: Mapping[Nod
                 )
 
 
+def _formula_value(model: Model, formula: Node) -> np.ndarray:
+    if (value := known_value(bind(model, [formula])[0])) is None:
+        raise ValueError("Its new value depends on latents. It can be a formula of data alone.")
+    return value
+
+
 def _as_data(model: Model, x: Any, value: Any) -> Data:
     if isinstance(x, Observed) and spec_of(model).match_fit is not None:
         raise ValueError(
             "The imported function holds its data as plain numbers. Set it there, with "
             "numpyro.handlers.do, and import that."
         )
-    if isinstance(value, Node):
-        value = known_value(bind(model, [value])[0])
-        if value is None:
-            raise ValueError("Its new value depends on latents. It can be a formula of data alone.")
     array = _align_value(model, x, value)
     if isinstance(x, GroupIndex):
         advice = "An intervention is on the fitted groups."

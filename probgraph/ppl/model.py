@@ -25,7 +25,14 @@ from probgraph.ppl.labels import dimensions, groups, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
 from probgraph.ppl.labels.dimensions import Dims, DimsLike
 from probgraph.ppl.spec import missing, restricted
-from probgraph.ppl.spec.model_spec import ModelBase, as_data, bind, checked_values, variables_of
+from probgraph.ppl.spec.model_spec import (
+    ModelBase,
+    add_dimension,
+    as_data,
+    bind,
+    checked_values,
+    variables_of,
+)
 from probgraph.ppl.spec.variables import (
     Data,
     Deterministic,
@@ -47,7 +54,15 @@ class Model(ModelBase):
 
     Args:
         coords: The labels along each named dimension.
+
+    Attributes:
+        description: Text that printing the model shows, in place of its variables.
+        read_table: None, or a function that turns raw columns into this model's data, for
+            `sample_predictive` and `do`. It takes a dict of them and whether they are of new rows,
+            and returns a tuple of `data` and `coords`.
     """
+
+    description = ""
 
     def __init__(self, coords: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -64,6 +79,8 @@ class Model(ModelBase):
         return iter(self._spec.variables)
 
     def __repr__(self) -> str:
+        if self.description and not self._spec.before_do:
+            return self.description
         rows = [f"\n  {x.label}, shape {x.shape}" for x in self._spec.variables.values()]
         return f"<Model{''.join(rows)}>"
 
@@ -193,15 +210,20 @@ class Model(ModelBase):
             missing.require_imputable(distribution, array)
             return self._add_with_gap_latent(Imputed, name, distribution, node, axes, array)
 
-    def deterministic(self, name: str, value: ArrayLike, *, dims: DimsLike = None) -> Node:
-        """A function of other variables, which is recorded with each draw."""
+    def deterministic(
+        self, name: str, value: ArrayLike, *, dims: DimsLike = None, record: bool = True
+    ) -> Node:
+        """A function of other variables, which is recorded with each draw.
+
+        With `record=False` a fit stores it only if `var_names` lists it. Predictions still give it.
+        """
         with self._declaring("deterministic", name):
             node = as_node(value)
             shape = bind(self, [node])[0].shape
             axes = self._check_dims(dims, shape)
             node, orders = self._spec.prepare(node, _unordered_axes(name, axes, shape))
             self._record_axes(None, orders)
-            return self._add(Deterministic(name, node, shape, axes))
+            return self._add(Deterministic(name, node, shape, axes, record))
 
     def factor(self, name: str, log_prob: ArrayLike) -> Node:
         """Add the sum of `log_prob` to the joint log density."""
@@ -239,8 +261,7 @@ class Model(ModelBase):
 
     def _add_dimension(self, dim: str, labels: Any) -> None:
         """Name a dimension and its labels. A subclass may do so at any time before it is used."""
-        self._spec.coords[dim] = labels
-        self._spec.dimensions[dim] = Axis.of_coords(dim, labels)
+        add_dimension(self, dim, labels)
 
     @contextmanager
     def _declaring(self, kind: str, name: str) -> Iterator[None]:

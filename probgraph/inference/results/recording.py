@@ -206,7 +206,9 @@ def _break_ties(terms: np.ndarray, noise: float) -> None:
 
 
 def select_variables(variables: list[Any], var_names: Names | None) -> list[Variable]:
-    """The variables that `var_names` names, or all of them."""
+    """The variables that `var_names` names, or all that are recorded by default."""
+    if var_names is None:
+        return [x for x in variables if not isinstance(x, Deterministic) or x.is_recorded]
     known = {x.name: x for x in variables}
     return [known[name] for name in options.select_names(var_names, known)]
 

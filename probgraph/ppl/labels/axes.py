@@ -173,9 +173,16 @@ def concatenate(pieces: Sequence[Axis]) -> Axis | None:
     for field in "labels", "rows":
         indexes = [getattr(x, field) for x in indexed]
         is_alike = all(x is not None and x.dtype == indexes[0].dtype for x in indexes)
-        if indexes and is_alike and (whole := indexes[0].append(indexes[1:])).is_unique:
+        if indexes and is_alike and (whole := _join_indexes(indexes)).is_unique:
             return Axis(f"a concatenation with {indexed[0].source}", None, **{field: whole})
     return None
+
+
+def _join_indexes(indexes: Sequence[Any]) -> Any:
+    import pandas as pd
+
+    first, *rest = map(pd.Index, indexes)  # the labels in `coords` may be plain arrays
+    return first.append(rest)
 
 
 def are_comparable(axis: Axis, other: Axis) -> bool:

@@ -93,12 +93,13 @@ class PredictionData:
     ) -> None:
         self.model, self.variables = model, _simulation_variables(model)
         self.redrawn = _redraw_masks(redraw, self.variables)
-        stated = {dim: dimensions.as_labels(dim, x) for dim, x in (coords or {}).items()}
+        (values, implied, self._advice), self._has_other_columns = values_by_name(model, data)
+        coords = {**implied, **(coords or {})}
+        stated = {dim: dimensions.as_labels(dim, x) for dim, x in coords.items()}
         if unknown := stated.keys() - model.coords.keys():
             raise ValueError(
                 f"The model has no dimension {min(unknown)!r}. It has {list(model.coords)}."
             )
-        values, self._has_other_columns = values_by_name(model, data)
         self.is_as_fitted = not (values or stated)
         self._match(values, stated, names)
         if values and (safe := self._with_safe_arithmetic()) != self.variables:
@@ -126,7 +127,8 @@ class PredictionData:
                     "pg.do set it for the fitted rows alone. For new rows, set a scalar, or give "
                     "its values in data= of a prediction without pg.do."
                 )
-            raise UnknownError("There are new entries along it, so it needs a new value in data=.")
+            problem = "There are new entries along it, so it needs a new value in data=."
+            raise UnknownError(f"{problem} {self._advice}".strip())
         if unknown.any() and not self._is_uniform(x) and x in self._coupled:
             raise UnknownError(
                 "It is needed at entries that are neither fitted nor given, such as the steps "
@@ -268,7 +270,7 @@ class PredictionData:
         if self._has_other_columns and kept:
             raise UnknownError(
                 f"The table has no column for {kept[0]}, which is needed beside {x.name!r}. Add "
-                "that column, or pass a dict to keep its fitted values."
+                f"that column, or pass a dict to keep its fitted values. {self._advice}".strip()
             )
 
     def _refuse_intervention(self, x: Array) -> None:

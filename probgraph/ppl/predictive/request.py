@@ -16,29 +16,34 @@ from probgraph.ppl.predictive.dependence import Dependence
 from probgraph.ppl.predictive.spaces import Space
 from probgraph.ppl.spec.model_spec import (
     ModelBase,
+    TableData,
     leaf_of,
+    read_table,
     spec_of,
     variables_of,
 )
 from probgraph.ppl.spec.variables import Data, GroupIndex, Imputed, Latent, Observed, Variable
 
 
-def values_by_name(model: ModelBase, data: Any) -> tuple[dict[str, Any], bool]:
+def values_by_name(model: ModelBase, data: Any) -> tuple[TableData, bool]:
     """What `data=` has for the model, and whether it is a table that has other columns too."""
     names = [x.name for x in variables_of(model, Data, Observed)]
     is_table = hasattr(data, "columns") or hasattr(data, "data_vars")
     if data is not None and not (is_table or hasattr(data, "keys")):
         raise TypeError(f"data must hold values by name, as a dict or a table does, not {data!r}.")
     keys = [] if data is None else list(data.columns if hasattr(data, "columns") else data.keys())
+    found = read_table(model, {name: data[name] for name in keys}, new_rows=True)
+    keys = list(found.data)
     for name in keys:
         if name in spec_of(model).before_do:
             raise ValueError(f"{name!r} is set by pg.do and given in data= too. Leave out one.")
-        if any(x.name == name for x in variables_of(model, Latent)):
+        is_raw = is_table and model.read_table is not None  # its columns may have any names
+        if not is_raw and any(x.name == name for x in variables_of(model, Latent)):
             raise ValueError(f"{name!r} is a latent, not data. Set it with pg.do(model, {{...}}).")
     unused = [name for name in keys if name not in names]
     if unused and (not is_table or unused == keys):
         raise ValueError(f"The model has no data named {unused[0]!r}. It has {names}.")
-    return {name: data[name] for name in keys if name in names}, bool(unused)
+    return found._replace(data={k: found.data[k] for k in keys if k in names}), bool(unused)
 
 
 def converter_for(variable: Variable) -> indexes.Converter:

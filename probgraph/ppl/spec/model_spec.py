@@ -10,7 +10,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -109,8 +109,24 @@ class ModelSpec:
         return tuple(axes.fill_in(x, dim) if x and dim else x for x, dim in zip(old, dims))
 
 
+class TableData(NamedTuple):
+    """What a model's `read_table` makes of some columns.
+
+    Attributes:
+        data: Values for the model's data, by name, and any columns that it has no use for.
+        coords: The labels that are asked for along any dimensions that get new ones.
+        advice: What to tell a user if a prediction needs more data than these.
+    """
+
+    data: Mapping[str, Any]
+    coords: Mapping[str, Any] = MappingProxyType({})
+    advice: str = ""
+
+
 class ModelBase:
-    """The part of `Model` that densities and predictions read: its spec, and two hooks."""
+    """The part of `Model` that densities and predictions read: its spec, and its hooks."""
+
+    read_table: Callable[[Mapping[str, Any], bool], Sequence[Any]] | None = None
 
     def __init__(self) -> None:
         self._spec = ModelSpec()
@@ -146,6 +162,19 @@ class ModelBase:
 
 def spec_of(model: ModelBase) -> ModelSpec:
     return model._spec
+
+
+def read_table(model: ModelBase, columns: Mapping[str, Any], new_rows: bool) -> TableData:
+    """Raw columns as the model's data. They are those of new rows, or set for the fitted ones."""
+    if model.read_table is None or not columns:
+        return TableData(columns)
+    return TableData(*model.read_table(columns, new_rows))
+
+
+def add_dimension(model: ModelBase, dim: str, labels: Any) -> None:
+    """Name a dimension and its labels, at any time before it is used."""
+    model._spec.coords[dim] = labels
+    model._spec.dimensions[dim] = Axis.of_coords(dim, labels)
 
 
 def simulation_forms(model: ModelBase) -> dict[Node, Node]:

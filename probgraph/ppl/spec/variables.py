@@ -56,7 +56,9 @@ class GroupIndex(Data):
 
 @dataclass(frozen=True, eq=False)
 class Deterministic(Variable):
-    """A function of other variables, which is recorded with the draws."""
+    """A function of other variables, which by default a fit records if `is_recorded`."""
+
+    is_recorded: bool = True
 
 
 @dataclass(frozen=True, eq=False)

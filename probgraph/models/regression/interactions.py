@@ -29,8 +29,6 @@ from probgraph.ppl.spec.variables import Observed
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["effects", "interaction_kernel", "sparse_interactions"]
-
 _SCALES = ("relevance", "main_scale", "pair_scale", "sigma")
 
 
