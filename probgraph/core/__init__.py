@@ -87,6 +87,7 @@ from probgraph.core.numpy.products import (
     vdot,
     vecdot,
 )
+from probgraph.core.numpy.sparse import matmul
 from probgraph.core.numpy.statistics import (
     average,
     bincount,
@@ -106,7 +107,6 @@ from probgraph.core.numpy.statistics import (
     var,
 )
 from probgraph.core.primitives.casting import asarray, astype
-from probgraph.core.primitives.contraction import matmul
 from probgraph.core.primitives.creation import (
     arange,
     eye,

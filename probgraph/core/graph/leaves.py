@@ -199,6 +199,11 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
     A Python int that is too large for 64 bits counts as a float.
     """
     _refuse_masked(value)
+    if hasattr(value, "tocoo"):
+        raise TypeError(
+            "A sparse matrix can only multiply a node, as in `matrix @ x`. For any other use, "
+            "convert it with .toarray()."
+        )
     weak = dtype is None and type(value) in (int, float, complex)
     if weak and type(value) is int and not -(2**63) <= value < 2**64:
         value = float(value)  # as in x / 10**30

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,10 +12,9 @@ import numpy as np
 from probgraph.core.control_flow import cumulative
 from probgraph.core.graph.node import Node, bind
 from probgraph.core.graph.sizes import example_size
-from probgraph.core.numpy import indexing, manipulation, mathematics, products, statistics
+from probgraph.core.numpy import indexing, manipulation, mathematics, products, sparse, statistics
 from probgraph.core.primitives import elementwise, reductions, shapes, sorting
 from probgraph.core.primitives.casting import asarray, astype
-from probgraph.core.primitives.contraction import matmul
 from probgraph.core.primitives.identity import Named
 from probgraph.core.primitives.indexing import Updater, index
 
@@ -99,8 +99,20 @@ def _concrete_value(node: Node, wanted: str, advice: str) -> np.ndarray:
     return value
 
 
-def _bind_operator(name: str, function: Callable[..., Node], reflected: bool = True) -> None:
-    bind(**{f"__{name}__": lambda *operands: function(*operands)})
+def _array(self: Node, *args: Any, **kwargs: Any) -> np.ndarray:
+    if sparse.is_sparse_product(sys._getframe(1)):
+        return np.empty((), object)
+    return _concrete_value(self, "an array", _USE_GRAPH)
+
+
+def _bind_operator(name: str, function: Callable[..., Any], reflected: bool = True) -> None:
+    def operator(self: Node, *others: Any) -> Any:
+        # As in NumPy, an operand that refuses ufuncs has its own reflected operators.
+        if any(getattr(type(x), "__array_ufunc__", True) is None for x in others):
+            return NotImplemented
+        return function(self, *others)
+
+    bind(**{f"__{name}__": operator})
     if reflected:
         bind(**{f"__r{name}__": lambda self, other: function(other, self)})
 
@@ -127,7 +139,7 @@ bind(
     __index__=lambda x: _concrete_value(x, "an int", _USE_INTS).__index__(),
     __bool__=lambda x: bool(_concrete_value(x, "True or False", _USE_WHERE)),
     __float__=lambda x: float(_concrete_value(x, "a float", _USE_GRAPH)),
-    __array__=lambda x, *args, **kwargs: _concrete_value(x, "an array", _USE_GRAPH),
+    __array__=_array,
     __array_ufunc__=_array_ufunc,
     __array_function__=_array_function,
 )
@@ -144,12 +156,12 @@ bind(**{function.__name__: function for function in _METHODS})
 
 _bind_operator("add", elementwise.add)
 _bind_operator("sub", elementwise.subtract)
-_bind_operator("mul", elementwise.multiply)
+_bind_operator("mul", sparse.multiply)
 _bind_operator("truediv", elementwise.divide)
 _bind_operator("floordiv", elementwise.floor_divide)
 _bind_operator("mod", elementwise.remainder)
 _bind_operator("pow", elementwise.power)
-_bind_operator("matmul", matmul)
+_bind_operator("matmul", sparse.matmul)
 _bind_operator("and", elementwise.bitwise_and)
 _bind_operator("or", elementwise.bitwise_or)
 _bind_operator("xor", elementwise.bitwise_xor)

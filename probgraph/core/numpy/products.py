@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.graph.types import ShapeError, normalise_axes
+from probgraph.core.numpy import sparse
 from probgraph.core.numpy.indexing import diagonal
 from probgraph.core.primitives import reductions
 from probgraph.core.primitives.casting import promote
@@ -33,6 +34,8 @@ Label = str | int  # the axes of an ellipsis count back from -1
 
 def dot(a: ArrayLike, b: ArrayLike) -> Node:
     """Sum products over the last axis of `a` and the last but one (or only) axis of `b`."""
+    if sparse.is_sparse(a) or sparse.is_sparse(b):
+        return sparse.matmul(a, b)
     a, b = promote(a, b)
     return tensordot(a, b, (-1, max(b.ndim - 2, 0))) if a.ndim and b.ndim else a * b
 

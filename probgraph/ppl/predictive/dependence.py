@@ -247,6 +247,13 @@ class Statistics:
         latents = [x.node for x in dependence.variables if isinstance(x, Latent)]
         self._random = dependents(order, latents)
         self._filtered = dependents(order, [x for x in observed if isinstance(x.op, Loop)])
+        # The spaces of entries that are summed into other places, as a sparse matrix's are.
+        self._scattered = {
+            use.space
+            for x in order
+            for use in dependence.uses.get(x, ())
+            if isinstance(x.op, Update) and use.kind is UseKind.REDUCES
+        }
         for node in order:
             uses = dependence.uses.get(node, [])
             dependence.uses[node] = [new for use in uses for new in self._classify(node, use)]
@@ -301,6 +308,8 @@ class Statistics:
             return [*kept, Use(UseKind.COUPLES, use.space)]
         if key is not None and not key.type.is_static:
             return [use]  # such as each row's group, and unlike the first entry or the knots
+        if goes_back and key is not None and self._scattered.intersection(dependence.axes(node)):
+            return [use, Use(UseKind.COUPLES, use.space)]  # such as each row's neighbours
         if self._is_normaliser(node):
             if family not in dependence.independent:  # shares among the options that are asked for
                 return [use]
