@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -237,6 +237,18 @@ class Model(ModelBase):
             node, _ = self._spec.prepare(node, ())
             shape = bind(self, [node])[0].shape
             return self._add(Factor(name, node, shape, (None,) * len(shape), node))
+
+    def check(self, value: ArrayLike, judge: Callable[[np.ndarray], str | None]) -> None:
+        """Have each fit test an assumption of the model, such as that a basis is large enough.
+
+        `judge` gets the draws of `value`, of shape (chain, draw, ...). Any text that it returns
+        is stored with the result, and `sample` raises it as a `SamplingWarning`.
+        """
+        if not callable(judge):
+            raise TypeError(f"judge must be a function of the draws, not {judge!r}.")
+        node, _ = self._spec.prepare(as_node(value), ())
+        bind(self, [node])
+        self._spec.checks.append((node, judge))
 
     def log_density(self, values: Mapping[str, ArrayLike]) -> float:
         """The joint log density at a value for each latent, with every constant and no Jacobian."""

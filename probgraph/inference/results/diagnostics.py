@@ -28,6 +28,7 @@ MIN_DRAWS = 8  # in a chain, to estimate its autocorrelation
 BLOCK_ENTRIES, MAX_THREADS = 2**17, 8  # which bound the working memory
 MAX_MAGNITUDE = 1e300  # infinities are ranked as this, so that their differences are numbers
 OMITTED = "omitted_latent_warnings"  # the attribute with the warnings on latents that are not kept
+MODEL_WARNINGS = "model_warnings"  # the attribute with what `Model.check` found
 
 Statistic = Callable[[np.ndarray], np.ndarray]
 
@@ -222,6 +223,7 @@ def problems(idata: Any) -> list[str]:
         return found
     found.extend(_tempering_problems(idata["posterior"]))
     found.extend(_mode_problems(idata["posterior"].attrs))
+    found.extend(idata["posterior"].attrs.get(MODEL_WARNINGS, "").splitlines())
     if undefined := [name for name, each in posterior.items() if _has_nan(each.to_numpy())]:
         found.append(f"Some draws of {_join_words(undefined)} are NaN.")
     if stuck := stuck_chains(idata):

@@ -19,14 +19,21 @@ from probgraph.core.runtime import xla
 from probgraph.distributions.numerics.quadrature import TOLERANCE
 from probgraph.inference import memory, options
 from probgraph.inference.options import Names
-from probgraph.inference.results import inference_data, posteriors
+from probgraph.inference.results import diagnostics, inference_data, posteriors
 from probgraph.inference.traced import put, read
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.marginalisation import draw_all
 from probgraph.ppl.density.pointwise import Pointwise, log_likelihood_terms
 from probgraph.ppl.density.rewrites.constants import precompute_data
 from probgraph.ppl.spec.missing import labels_where
-from probgraph.ppl.spec.model_spec import ModelBase, bind, constant_data, outcomes, variables_of
+from probgraph.ppl.spec.model_spec import (
+    ModelBase,
+    bind,
+    constant_data,
+    fit_checks,
+    outcomes,
+    variables_of,
+)
 from probgraph.ppl.spec.variables import Deterministic, Latent, Observed, Variable
 
 BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
@@ -50,6 +57,8 @@ class Recorder:
         kept = select_variables(variables_of(model, Latent, Deterministic), var_names)
         nodes = {("posterior", x.name): x.node for x in kept}
         self._posterior_count, self.names = len(nodes), [x.name for x in kept]
+        self._checks = fit_checks(model)
+        nodes |= {("check", str(i)): value for i, (value, _) in enumerate(self._checks)}
         self._terms = log_likelihood_terms(model) if log_likelihood else {}
         self._keys = [*nodes, *(("log_likelihood", name) for name in self._terms)]
         outputs = bind(model, list(nodes.values())) + [x.node for x in self._terms.values()]
@@ -106,6 +115,9 @@ class Recorder:
         """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
         model, count = self._model, self._posterior_count
         values = self._values(positions, centring, attrs["seed"])
+        verdicts = [judge(values.pop(count)) for _, judge in self._checks]
+        if any(verdicts):
+            attrs = attrs | {diagnostics.MODEL_WARNINGS: "\n".join(filter(None, verdicts))}
         groups = {
             "posterior": {name: x for (_, name), x in zip(self._keys[:count], values)},
             "sample_stats": stats,

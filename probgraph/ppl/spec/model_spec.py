@@ -32,6 +32,7 @@ from probgraph.ppl.spec.variables import Data, GroupIndex, Imputed, Latent, Obse
 T = TypeVar("T")
 V = TypeVar("V", bound=Variable)
 M = TypeVar("M", bound="ModelBase")
+Judge = Callable[[np.ndarray], str | None]
 
 
 @dataclass(eq=False)
@@ -46,6 +47,7 @@ class ModelSpec:
         leaf_axes: The order of the entries along each axis of each leaf.
         before_do: The variables that `do` has set, as they were before.
         safe: The nodes that are known not to overflow.
+        checks: The values and functions that `Model.check` was given.
         arguments: For a model that was imported from a function, that function's arrays.
         match_fit: For such a model, which holds its new data in place of the fitted data, a hook
             that a prediction calls first, with the model, the fit, `redraw` and the seed. It gives
@@ -59,6 +61,7 @@ class ModelSpec:
     leaf_axes: dict[Node, Axes] = field(default_factory=dict)
     before_do: dict[str, Variable] = field(default_factory=dict)
     safe: set[Node] = field(default_factory=set)
+    checks: list[tuple[Node, Judge]] = field(default_factory=list)
     arguments: Mapping[str, np.ndarray] = field(default_factory=dict)
     match_fit: Callable[[Any, Any, Any, int], tuple[Any, Any, list[str]]] | None = None
 
@@ -203,6 +206,16 @@ def outcomes(model: ModelBase) -> list[Observed]:
 def predictors(model: ModelBase) -> list[Data | Imputed]:
     """The arrays that a prediction takes as given."""
     return [x for x in variables_of(model, Variable) if isinstance(x, Data | Imputed)]
+
+
+def fit_checks(model: ModelBase) -> list[tuple[Node, Judge]]:
+    """The checks of a fit, less those that read a variable which the model no longer lists."""
+    listed = set(free_variables([x.node for x in variables_of(model, Variable)]))
+    return [
+        (value, judge)
+        for value, judge in spec_of(model).checks
+        if all(x in listed or isinstance(x, SharedVariable) for x in free_variables([value]))
+    ]
 
 
 def constant_data(model: ModelBase) -> dict[str, np.ndarray]:
