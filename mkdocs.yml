@@ -44,6 +44,8 @@ nav:
       - models/stochastic-epidemics.md
       - models/state-space.md
       - models/regression.md
+      - models/gaussian-processes.md
+      - models/maps.md
       - models/rl.md
       - models/attention.md
       - models/transformers.md
