@@ -131,6 +131,9 @@ def test_the_densities_are_normalised():
     levels = linalg.block_diag(np.full((4, 4), 1 / 4), 0, np.full((2, 2), 1 / 2))
     expected = stats.multivariate_normal(cov=icar_covariance(WEIGHTED) + levels).logpdf(x)
     assert m.log_density({"u_raw": x}) == pytest.approx(expected)
+    spatial.icar(m := pg.Model(), "u", W[:2, :2], sigma=1, scaled=False)
+    expected = stats.multivariate_normal(cov=np.array([[3, -1], [-1, 3]]) / 8).logpdf(x[:2])
+    assert m.log_density({"u_raw": x[:2]}) == pytest.approx(expected)
     spatial.car(m := pg.Model(), "u", WEIGHTED, sigma=1, rho=dist.Uniform(-1, 1))
     for rho in -0.8, 0.99:
         expected = stats.multivariate_normal(cov=car_covariance(WEIGHTED, rho)).logpdf(x)
@@ -145,6 +148,21 @@ def test_areas_are_matched_by_label():
     other = pickle.loads(pickle.dumps(other))
     expected = own.log_density({"u_raw": x})
     assert other.log_density({"u_raw": x[np.argsort(NAMES)]}) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("declare", [spatial.icar, spatial.car, spatial.bym2])
+@pytest.mark.parametrize("table_first", [False, True])
+def test_a_table_in_another_order_is_matched_to_the_map(declare, table_first):
+    def log_density(order):
+        m, column = pg.Model(), pd.Series(np.arange(7.0), NAMES)
+        x = m.data("x", column, dims="area") if table_first else column[order]
+        rho = {} if declare is spatial.icar else {"rho": 0.5}
+        mean = declare(m, "u", {k: BY_NAME[k] for k in order}, sigma=1, **rho) + x
+        m.observe("y", dist.Normal(mean, 1), column.sort_index() ** 2, dims="area")
+        point = np.sin(column[m.coords["area"]].to_numpy())
+        return m.log_density({k: point for k in m if k in ("u_raw", "u_theta")})
+
+    assert log_density(NAMES[::-1]) == pytest.approx(log_density(sorted(NAMES)))
 
 
 @pytest.mark.slow(optimised=False)

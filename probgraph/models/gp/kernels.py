@@ -215,6 +215,8 @@ def as_inputs(x: ArrayLike) -> Node:
     (x,) = as_floats(x)
     if x.ndim not in (1, 2):
         raise pg.ShapeError(f"A kernel's inputs must have shape (n,) or (n, d), but they are {x}.")
+    if x.is_constant and not pg.known_value(pg.all(pg.isfinite(x))):
+        raise ValueError("A kernel's inputs must be finite. Fill the gaps, or drop those rows.")
     return x[:, None] if x.ndim == 1 else x
 
 

@@ -42,11 +42,10 @@ def icar(
             that of an area given its one neighbour, as in Stan and PyMC.
         dims: The dimension of the areas. If it and the map have labels, they are matched.
     """
-    field = IntrinsicField(_weights(model, name, neighbours, dims))
+    field = IntrinsicField(_weights(model, name, neighbours, dims), scaled)
     sigma = _parameter(model, f"{name}_sigma", sigma, dist.HalfNormal(1), 0, np.inf)
     phi = field.centre(model.latent(f"{name}_raw", field, dims=dims))
-    effect = sigma * (phi if scaled else phi * np.sqrt(field.scaling))
-    return model.deterministic(name, effect, dims=dims)
+    return model.deterministic(name, sigma * phi, dims=dims)
 
 
 def bym2(

@@ -28,6 +28,10 @@ class IntrinsicField(dist.Distribution):
     The levels make it proper, and `centre` takes them out again, which leaves exactly the ICAR
     field that sums to zero in each component. An island is all level, and keeps it: N(0, 1).
 
+    Args:
+        weights: W.
+        scaled: If false, u is multiplied by √s, so that its field has the precision D - W.
+
     Attributes:
         scaling: For each area, its component's s. That is the geometric mean of the variances
             under (D - W)⁺ (Sørbye and Rue 2014), or 1 for an island (Freni-Sterrantino et al.
@@ -36,11 +40,11 @@ class IntrinsicField(dist.Distribution):
 
     support = dist.constraints.real_vector
 
-    def __init__(self, weights: sparse.csr_array) -> None:
+    def __init__(self, weights: sparse.csr_array, scaled: bool = True) -> None:
         self._edges, degrees = sparse.triu(weights, format="coo"), weights.sum(1)
         self._component = component = connected_components(weights)[1].astype(int)
         _, roots, self._sizes = np.unique(component, return_index=True, return_counts=True)
-        self._is_joined, size = degrees > 0, self._sizes[component]
+        self._joined, size = np.flatnonzero(degrees), self._sizes[component]
         # Tying one area of each component to zero gives a generalised inverse G of D - W. With P
         # as the centring, (D - W)⁺ = P G P, and its determinant follows by the matrix-tree theorem.
         ties = np.where(degrees[roots] > 0, degrees[roots], 1)
@@ -49,29 +53,35 @@ class IntrinsicField(dist.Distribution):
         factors = Factorisation(self._tied)
         row_means = factors.solve(1 / size)
         variances = factors.variances() - 2 * row_means + self._means(row_means)
-        self.scaling = np.exp(self._means(np.log(np.where(self._is_joined, variances, 1))))
+        self.scaling = np.exp(self._means(np.log(np.where(degrees, variances, 1))))
         log_det = factors.log_pivots.sum() + np.log(self._sizes / ties).sum()
         log_det += (self._sizes - 1) @ np.log(self.scaling[roots])
-        self._log_height = (log_det - len(degrees) * math.log(2 * math.pi)) / 2
+        self._unit = np.ones(len(degrees)) if scaled else np.sqrt(self.scaling)
+        self._log_height = log_det / 2 - np.log(math.sqrt(2 * math.pi) * self._unit).sum()
+        self._level_scales = np.sqrt(self._sizes) * self._unit[roots]
         super().__init__()
 
     def centre(self, u: Node) -> Node:
         """The field, less the mean of each component that is not an island."""
-        return u - self._levels(u) * self._is_joined
+        if len(self._sizes) == 1:
+            return u - pg.mean(u)
+        return u.at[self._joined].add(-self._levels(u, self._joined))
 
     def _event_shape(self) -> tuple[int]:
         return (len(self._component),)
 
     def _log_prob(self, x: Node) -> Node:
         i, j = self._edges.row.astype(int), self._edges.col.astype(int)
-        steps = np.sqrt(self._edges.data * self.scaling[i]) * (x[..., i] - x[..., j])
-        levels = self._sums(x) / np.sqrt(self._sizes)
+        steps = (
+            np.sqrt(self._edges.data * self.scaling[i]) / self._unit[i] * (x[..., i] - x[..., j])
+        )
+        levels = self._sums(x) / self._level_scales
         return self._log_height - (pg.sum(pg.square(steps), -1) + pg.sum(pg.square(levels), -1)) / 2
 
     def _sample(self, rng: Any, shape: tuple[Any, ...]) -> Node:
         noise, white = (dist.Normal(0, 1).sample(rng, shape + self.event_shape) for _ in range(2))
         tied = _on_host(functools.partial(_correlate, self._tied), noise) / np.sqrt(self.scaling)
-        return tied + self._levels(white - tied)
+        return self._unit * (tied + self._levels(white - tied))
 
     def _means(self, x: np.ndarray) -> np.ndarray:
         return (np.bincount(self._component, x) / self._sizes)[self._component]
@@ -81,8 +91,8 @@ class IntrinsicField(dist.Distribution):
             return pg.sum(x, -1, keepdims=True)
         return pg.zeros((*x.shape[:-1], len(self._sizes))).at[..., self._component].add(x)
 
-    def _levels(self, x: Node) -> Node:
-        return (self._sums(x) / self._sizes)[..., self._component]
+    def _levels(self, x: Node, areas: Any = ...) -> Node:
+        return (self._sums(x) / self._sizes)[..., self._component[areas]]
 
 
 class ProperField(dist.Distribution):
