@@ -21,12 +21,13 @@ from probgraph.models.regression import tables
 from probgraph.models.regression.syntax import Expr, Term
 from probgraph.models.regression.tables import Labels, Limits, TableReader
 from probgraph.ppl import Model
+from probgraph.ppl.labels.dimensions import as_labels
+from probgraph.ppl.spec.model_spec import add_dimension
 
 MAX_ENTRIES = 10**8  # of a design matrix
 _FUNCTIONS = "abs", "cos", "exp", "log", "log10", "log1p", "log2", "sin", "sqrt"
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
+    "-": operator.neg,
     "*": operator.mul,
     "/": operator.truediv,
     "**": operator.pow,
@@ -65,18 +66,35 @@ class Design:
 
     Attributes:
         row: The dimension along the rows.
-        references: The level of each factor against which the others are measured.
     """
 
     def __init__(self, frame: Any, reserved: Collection[str] = ()) -> None:
         self.frame, self.model, self.reader = frame, Model(), TableReader()
         self.row = "row_number" if "row" in frame else "row"
-        self.references: dict[str, str] = {}
+        self._references: dict[str, str] = {}
         self._reserved, self._data = {*reserved, "chain", "draw"}, dict[Node, np.ndarray]()
 
     def value(self, node: Node) -> np.ndarray:
         """A formula of the data, on the table's rows."""
         return tables.value_of(node, self._data)
+
+    def dimension(self, dim: str, labels: Sequence[object]) -> tuple[str, ...]:
+        """Add a dimension to the model, and return it as `dims`."""
+        add_dimension(self.model, dim, as_labels(dim, labels))
+        return (dim,)
+
+    def notes(self) -> list[str]:
+        """What a reader should know of the factors and the groups."""
+        groups = [x for x in self.reader.labels.values() if x.switch]
+        notes = [f"{name} has the reference level {x}" for name, x in self._references.items()]
+        return notes + [f"{x.name} has {len(x.levels):,} groups" for x in groups]
+
+    def require_room(self, columns: int) -> None:
+        if columns * len(self.frame) > MAX_ENTRIES:
+            raise ValueError(
+                f"{len(self.frame):,} rows by {columns:,} columns are over {MAX_ENTRIES:,} "
+                "entries. Make a factor with many levels a group, as in (1 | g), or lower k."
+            )
 
     def limit(self, limits: Limits) -> None:
         """Hold the table and all new ones to some limits."""
@@ -132,6 +150,8 @@ class Design:
         with importing:
             from formulae.contrasts import pick_contrasts
         terms = sorted(terms, key=len)
+        sizes = [[len(x.levels) for x in map(self.factor, term) if x] for term in terms]
+        self.require_room(sum(map(math.prod, sizes)))
         by_numbers: dict[frozenset[Expr], dict[Term, list[Expr]]] = {}
         for term in terms:
             factors = [x for x in term if self.factor(x)]
@@ -144,11 +164,6 @@ class Design:
                     self._block(x, coding.get(x)) for x in term if x in coding or not self.factor(x)
                 ]
                 blocks += [functools.reduce(_interaction, parts)] if parts else []
-        if (count := sum(len(x.labels) for x in blocks)) * len(self.frame) > MAX_ENTRIES:
-            raise ValueError(
-                f"{len(self.frame):,} rows by {count:,} columns are over {MAX_ENTRIES:,} entries. "
-                "Make a factor with many levels a group, as in (1 | g)."
-            )
         return blocks
 
     def _block(self, expr: Expr, has_all_levels: bool | None) -> Block:
@@ -157,7 +172,7 @@ class Design:
             if not has_all_levels:
                 ref = expr.arguments(1, 1, "ref")[1].get("ref") if expr.args else None
                 place = _place(found, ref) if ref else 0
-                self.references[name] = tables.as_text(found.levels[place])
+                self._references[name] = tables.as_text(found.levels[place])
                 places = np.delete(places, place)
             dummies = pg.astype(pg.equal(found.node[:, None], places), float)
             return Block(name, [*map(tables.as_text, found.levels[places])], dummies)
@@ -200,9 +215,10 @@ class Design:
             return pg.asarray(float(expr.value))
         if op in ("==", "!=") and args[1].op == "literal" and (found := self.factor(args[0])):
             return pg.astype(_OPERATORS[op](found.node, _place(found, args[1])), float)
+        if op == "+":
+            return functools.reduce(operator.add, map(self._evaluate, args))
         if op in _OPERATORS:
-            operands = [pg.asarray(0.0), *map(self._evaluate, args)]  # -x is 0 - x
-            return pg.astype(_OPERATORS[op](*operands[-2:]), float)
+            return pg.astype(_OPERATORS[op](*map(self._evaluate, args)), float)
         if op == "()" or expr.calls("I", "center", "scale", *_FUNCTIONS):
             (inner,), _ = expr.arguments(1, 1)
             if expr.calls("center", "scale"):

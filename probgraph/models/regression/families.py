@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,21 @@ from probgraph import distributions as dist
 from probgraph.core import Node
 
 Array = np.ndarray
-_BINARY_LINKS: Mapping[str, Callable[[Node], Node]] = {
-    "logit": pg.sigmoid,
-    "probit": pg.special.ndtr,
-    "cloglog": lambda eta: -pg.expm1(-pg.exp(eta)),
-}
+
+
+def success_probability(eta: Node, link: str) -> Node:
+    if link == "cloglog":
+        return -pg.expm1(-pg.exp(eta))
+    return pg.special.ndtr(eta) if link == "probit" else pg.sigmoid(eta)
+
+
+def _binary(eta: Node, link: str, trials: Node | None = None) -> dist.Distribution:
+    given = {"logits": eta} if link == "logit" else {"probs": success_probability(eta, link)}
+    return dist.Bernoulli(**given) if trials is None else dist.Binomial(trials, **given)
+
+
+def _ordinal(eta: Node, link: str, cutpoints: Node) -> dist.Distribution:
+    return (dist.OrderedProbit if link == "probit" else dist.OrderedLogistic)(eta, cutpoints)
 
 
 def _on_the_line(y: Array, offset: Array) -> tuple[float, float]:
@@ -43,8 +53,8 @@ class Family:
     """How an outcome depends on its linear predictor η.
 
     Attributes:
-        distribution: The outcome's, given the inverse link of η and the other parameters by name.
-        links: The inverse of each link, the default first.
+        distribution: The outcome's, given η and by name the rest, with any choice of link.
+        links: The names of its links, the default first.
         values: The values that the outcome may take, in words.
         allows: Which values are among those.
         locate: A typical η less the offset, and its spread, from the outcome and the offset.
@@ -53,79 +63,90 @@ class Family:
     """
 
     distribution: Callable[..., dist.Distribution]
-    links: Mapping[str, Callable[[Node], Node]]
+    links: tuple[str, ...] = ("identity",)
     values: str = "a finite number"
     allows: Callable[[Array], Array] = np.isfinite
     locate: Callable[[Array, Array], tuple[float, float]] = _on_the_line
     scale: str = ""
-    guess: Callable[[Array, Array], float] = field(default=lambda y, offset: np.std(y - offset))
-
-
-def _ordinal(eta: Node, cutpoints: Node, link: str) -> Any:
-    return (dist.OrderedProbit if link == "probit" else dist.OrderedLogistic)(eta, cutpoints)
+    guess: Callable[[Array, Array], float] = lambda y, offset: np.std(y - offset)
 
 
 def _log_spread(y: Array, offset: Array) -> float:
     return np.std(np.log(y) - offset)
 
 
-_IDENTITY, _LOG = {"identity": pg.asarray}, {"log": pg.exp}
-_COUNT = "a whole number from 0", lambda y: (y >= 0) & (y % 1 == 0)
-_POSITIVE = "a positive number", lambda y: y > 0, _in_logs
+_BINARY_LINKS = "logit", "probit", "cloglog"
+_WHOLE = "a whole number from 0", lambda y: (y >= 0) & (y % 1 == 0)
+_COUNT = ("log",), *_WHOLE, _as_rates
+_POSITIVE = ("log",), "a positive number", lambda y: y > 0, _in_logs
 
 FAMILIES: Mapping[str, Family] = {
-    "normal": Family(lambda mu, sigma: dist.Normal(mu, sigma), _IDENTITY, scale="sigma"),
-    "student": Family(lambda mu, sigma, nu: dist.StudentT(nu, mu, sigma), _IDENTITY, scale="sigma"),
-    "bernoulli": Family(
-        dist.Bernoulli, _BINARY_LINKS, "0 or 1", lambda y: (y == 0) | (y == 1), _in_logits
-    ),
-    "binomial": Family(
-        lambda p, trials: dist.Binomial(trials, p), _BINARY_LINKS, *_COUNT, _in_logits
-    ),
-    "poisson": Family(dist.Poisson, _LOG, *_COUNT, _as_rates),
+    "normal": Family(lambda eta, sigma: dist.Normal(eta, sigma), scale="sigma"),
+    "student": Family(lambda eta, sigma, nu: dist.StudentT(nu, eta, sigma), scale="sigma"),
+    "bernoulli": Family(_binary, _BINARY_LINKS, "0 or 1", lambda y: y == (y > 0), _in_logits),
+    "binomial": Family(_binary, _BINARY_LINKS, *_WHOLE, _in_logits),
+    "poisson": Family(lambda eta: dist.Poisson(pg.exp(eta)), *_COUNT),
     "negative_binomial": Family(
-        lambda mu, shape: dist.NegativeBinomial2(mu, shape),
-        _LOG,
+        lambda eta, shape: dist.NegativeBinomial2(pg.exp(eta), shape),
         *_COUNT,
-        _as_rates,
-        "shape",
-        lambda y, offset: 3.0,
+        scale="shape",
+        guess=lambda y, offset: 3.0,
     ),
     "gamma": Family(
-        lambda mu, shape: dist.Gamma(shape, shape / mu),
-        _LOG,
+        lambda eta, shape: dist.Gamma(shape, shape * pg.exp(-eta)),
         *_POSITIVE,
-        "shape",
-        lambda y, offset: 1 / _log_spread(y, offset) + _log_spread(y, offset) ** -2,
+        scale="shape",
+        guess=lambda y, offset: 1 / _log_spread(y, offset) + _log_spread(y, offset) ** -2,
     ),
     "beta": Family(
-        lambda mu, phi: dist.Beta(mu * phi, (1 - mu) * phi),
-        {"logit": pg.sigmoid},
-        "a number strictly between 0 and 1",
-        lambda y: (y > 0) & (y < 1),
-        _in_logits,
-        "phi",
-        lambda y, offset: y.mean() * (1 - y.mean()) / y.var(),
+        lambda eta, phi: dist.Beta(pg.sigmoid(eta) * phi, pg.sigmoid(-eta) * phi),
+        links=("logit",),
+        values="a number strictly between 0 and 1",
+        allows=lambda y: (y > 0) & (y < 1),
+        locate=_in_logits,
+        scale="phi",
+        guess=lambda y, offset: y.mean() * (1 - y.mean()) / y.var(),
     ),
     "ordinal": Family(
         _ordinal,
-        {"logit": pg.asarray, "probit": pg.asarray},
-        "a whole number or an ordered category",
-        lambda y: y % 1 == 0,
-        lambda y, offset: (-offset.mean(), 1),
+        links=("logit", "probit"),
+        values="a whole number or an ordered category",
+        allows=lambda y: y % 1 == 0,
+        locate=lambda y, offset: (-offset.mean(), 1),
     ),
     "weibull": Family(
-        lambda scale, shape: dist.Weibull(scale, shape),
-        _LOG,
+        lambda eta, shape: dist.Weibull(pg.exp(eta), shape),
         *_POSITIVE,
-        "shape",
-        lambda y, offset: np.pi / np.sqrt(6) / _log_spread(y, offset),
+        scale="shape",
+        guess=lambda y, offset: np.pi / np.sqrt(6) / _log_spread(y, offset),
     ),
     "lognormal": Family(
-        lambda mu, sigma: dist.LogNormal(mu, sigma),
-        {"log": pg.asarray},
-        *_POSITIVE,
-        "sigma",
-        _log_spread,
+        lambda eta, sigma: dist.LogNormal(eta, sigma), *_POSITIVE, "sigma", _log_spread
     ),
 }
+
+
+class Rating(dist.Distribution):
+    """An ordinal distribution on the categories' own numbers, such as 1 to 5, and not on codes."""
+
+    def __init__(self, codes: Any, categories: list[int]) -> None:
+        self.base_dist, self._categories = codes, tuple(categories)
+        super().__init__()
+
+    def _parts(self) -> dict[str, Any]:
+        return {"base_dist": self.base_dist}
+
+    @property
+    def support(self) -> Any:
+        return dist.constraints.integer_interval(self._categories[0], self._categories[-1])
+
+    def _log_prob(self, x: Node) -> Node:
+        values = pg.asarray(self._categories)
+        code = pg.sum(x[..., None] > values[:-1], -1)
+        return pg.where(pg.equal(values[code], x), self.base_dist.log_prob(code), -np.inf)
+
+    def _sample(self, rng: Any, shape: Any) -> Node:
+        return pg.asarray(self._categories)[rng.draw(self.base_dist, shape)]
+
+    def _mean(self) -> Node:
+        return self.base_dist.probs @ np.array(self._categories, float)

@@ -14,14 +14,12 @@ from probgraph.core import Node
 from probgraph.models.checks import Priors
 from probgraph.models.regression import tables
 from probgraph.models.regression.design import Design
-from probgraph.models.regression.families import FAMILIES, Family
+from probgraph.models.regression.families import FAMILIES, Family, Rating, success_probability
 from probgraph.models.regression.outcomes import Outcome, split_outcome
 from probgraph.models.regression.predictor import Predictor
 from probgraph.models.regression.priors import PriorChoice
 from probgraph.models.regression.syntax import Expr, parse
 from probgraph.ppl import Model
-from probgraph.ppl.labels.dimensions import as_labels
-from probgraph.ppl.spec.model_spec import add_dimension
 
 
 def glm(
@@ -52,7 +50,7 @@ def glm(
     if family not in FAMILIES:
         raise ValueError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
     kind, (left, right) = FAMILIES[family], parse(formula)
-    if (link := link or next(iter(kind.links))) not in kind.links:
+    if (link := link or kind.links[0]) not in kind.links:
         raise ValueError(f"The links of {family!r} are {', '.join(kind.links)}, not {link!r}.")
     if left is None:
         raise ValueError(f'The formula needs an outcome, as in "y ~ x", and {formula!r} has none.')
@@ -66,57 +64,42 @@ def glm(
     choice = PriorChoice(model, priors)
     predictor = Predictor(design, choice, right, outcome.is_observed)
     y, offset = outcome.for_priors(predictor.offset)
-    labels = outcome.categories if family == "ordinal" else []
-    eta = predictor.declare(
-        *kind.locate(y, offset), [f"{a}|{b}" for a, b in itertools.pairwise(labels)]
-    )
-    if family == "normal" and not of_scale:
-        _refuse_a_group_for_each_row(design, predictor)
+    categories = outcome.categories if family == "ordinal" else []
+    cutpoints = [f"{low}|{high}" for low, high in itertools.pairwise(categories)]
+    eta = predictor.declare(*kind.locate(y, offset), cutpoints)
 
-    others: dict[str, Any] = {}
+    others: dict[str, Any] = {"link": link} if kind.links[1:] else {}
     if of_scale:
         log_scale = Predictor(design, choice, of_scale, outcome.is_observed, f"{kind.scale}_")
-        shift = outcome.for_priors(log_scale.offset)[1].mean()
-        others[kind.scale] = pg.exp(log_scale.declare(np.log(kind.guess(y, offset)) - shift, 1))
+        centre = np.log(kind.guess(y, offset)) - outcome.for_priors(log_scale.offset)[1].mean()
+        others[kind.scale] = pg.exp(log_scale.declare(centre, 1))
         _on_request(design, kind.scale, others[kind.scale])
     elif kind.scale:
         others[kind.scale] = choice.latent(kind.scale, _scale_prior(kind, y, offset))
-    if family == "student":
+    if family == "normal":
+        _refuse_a_group_for_each_row(design, predictor)
+    elif family == "student":
         others["nu"] = choice.latent("nu", dist.Gamma(2, 0.1))
     elif family == "binomial":
         others["trials"] = outcome.trials
+        _on_request(design, f"{outcome.name}_probs", success_probability(eta, link))
     elif family == "ordinal":
-        is_centred = "cutpoints_centred" in model
-        others = {
-            "cutpoints": model["cutpoints_centred" if is_centred else "cutpoints"],
-            "link": link,
-        }
+        others["cutpoints"] = predictor.cutpoints
     choice.refuse_unused()
 
-    base: Any = kind.distribution(mean := kind.links[link](eta), **others)
-    outcome.observe(base)
+    law: Any = kind.distribution(eta, **others)
     if family == "ordinal":
-        add_dimension(model, dim := f"{outcome.name}_level", as_labels(dim, labels))
-        _on_request(design, f"{outcome.name}_probs", base.probs, dim)
-        if is_centred:
-            eta = eta + (model["cutpoints"] - model["cutpoints_centred"])[0]
-        is_numbers = tables.is_numeric(outcome.column)
-        mean = base.probs @ np.array(labels if is_numbers else range(len(labels)), float)
-    elif family == "binomial":
-        _on_request(design, f"{outcome.name}_probs", mean)
-    _on_request(design, f"{outcome.name}_link", eta)
-    _on_request(
-        design, f"{outcome.name}_mean", mean if family in ("ordinal", "student") else base.mean
-    )
+        dims = design.dimension(f"{outcome.name}_level", categories)
+        _on_request(design, f"{outcome.name}_probs", law.probs, *dims)
+        law = Rating(law, categories) if tables.is_numeric(outcome.column) else law
+    outcome.observe(law)
+    _on_request(design, f"{outcome.name}_link", eta + predictor.shift)
+    _on_request(design, f"{outcome.name}_mean", eta if family == "student" else law.mean)
 
     lines = [formula, *([f"log {kind.scale} ~ {of_scale}"] if of_scale else [])]
-    lines += [f"{family} with the {link} link, {len(frame):,} rows", *notes, *outcome.notes()]
-    lines += [f"{name} has the reference level {x}" for name, x in design.references.items()]
-    lines += [
-        f"{x.name} has {len(x.levels):,} groups" for x in design.reader.labels.values() if x.switch
-    ]
-    model.description = "\n".join([*lines, "Priors:", *(f"  {x}" for x in choice.lines)])
-    model.read_table = design.reader
+    lines += [f"{family} with the {link} link, {len(frame):,} rows", *notes]
+    lines += [*outcome.notes(), *design.notes(), "Priors:", *(f"  {x}" for x in choice.lines)]
+    model.description, model.read_table = "\n".join(lines), design.reader
     return model
 
 
@@ -151,9 +134,8 @@ def _read_rows(table: Any, left: Expr, sides: list[Expr], missing: str) -> tuple
         tables.refuse_rows(is_gap, frame.index, f"There are gaps in {where},", remedy)
     if is_gap.all():
         raise ValueError("The table has no complete row.")
-    return frame[~is_gap], [f"{is_gap.sum():,} rows with gaps in {where} were dropped"] * bool(
-        where
-    )
+    note = f"{tables.count_rows(is_gap.sum())} dropped for gaps in {where}"
+    return frame[~is_gap], [note] if where else []
 
 
 def _scale_prior(family: Family, y: np.ndarray, offset: np.ndarray) -> dist.Distribution:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from probgraph import core as pg
 from probgraph import distributions as dist
 from probgraph.core import Node
 from probgraph.models.regression import tables
@@ -51,6 +50,10 @@ class Outcome:
             self.column = self.column.cat.set_categories(self.categories, ordered=True)
         else:
             self.values = self.column.to_numpy(float)
+        are_whole = all(isinstance(x, int) for x in self.categories)
+        if family == "ordinal" and are_whole and self.categories == sorted(self.categories):
+            self.column = self.column.astype(float)  # ratings keep their own numbers
+            self.values = self.column.to_numpy()
         self.is_observed = ~np.isnan(self.values)
         self.trials: Node | None = None
         self._censoring, self._limits = np.zeros(len(self.values)), (self.values, self.values)
@@ -87,8 +90,6 @@ class Outcome:
 
     def observe(self, base: Any) -> None:
         """Declare the outcome, with this distribution before any censoring."""
-        if self.categories and tables.is_numeric(self.column):
-            base = Rating(base, self.categories)
         if set(self._censoring) - {0, 1}:
             lower, upper = map(self._row_data, ("lower", "upper"), self._limits, (-np.inf, np.inf))
             base = dist.IntervalCensored(base, lower, upper)
@@ -103,8 +104,8 @@ class Outcome:
         codes = [f"{x} ({i})" for i, x in enumerate(self.categories)]
         order = self.categories if tables.is_numeric(self.column) else codes
         notes = [f"has the categories {' < '.join(map(str, order))}"] * bool(order)
-        notes += [f"is missing in {gaps:,} rows, which are predicted but not fitted"] * bool(gaps)
-        notes += [f"is censored in {censored:,} rows"] * bool(censored)
+        notes += [f"is missing, and so only predicted, in {tables.count_rows(gaps)}"] * bool(gaps)
+        notes += [f"is censored in {tables.count_rows(censored)}"] * bool(censored)
         return [f"{self.name} {note}" for note in notes]
 
     def _read(self, expr: Expr) -> Any:
@@ -190,42 +191,16 @@ def _categories(column: Any, expr: Expr, family: str) -> list[Any]:
         raise ValueError(f'Say which of {found} is the success, as in {name}["{found[1]}"] ~ ...')
     if family == "ordinal" and expr.op != "[]":
         ranks = np.diff([_RANKS[word] for word in words if word in _RANKS])
-        is_jumbled = words == sorted(words) and (ranks > 0).any() and (ranks < 0).any()
+        is_jumbled = words == sorted(words) and (ranks < 0).any()
         is_numbers = tables.is_numeric(tables.levels_of(column))
         if (is_ordered and not is_jumbled) or is_numbers:
             return column.dtype.categories.tolist()
         raise ValueError(
             f"The order of {found} is not known, or only alphabetical. List them from the lowest, "
-            f'as in ordered({name}, "low", "mid", "high") ~ ..., or in an ordered categorical.'
+            f'as in ordered({name}, "low", "mid", "high") ~ ...'
         )
     raise ValueError(
         f"The family {family!r} cannot take {expr}, which has {len(found)} labels such as "
         f"{found[:3]}. Convert it to numbers, or use 'bernoulli' for two labels and 'ordinal' for "
         f"more. I({name} == label) sets one against the rest."
     )
-
-
-class Rating(dist.Distribution):
-    """An ordinal distribution on the categories' own numbers, such as 1 to 5, and not on codes."""
-
-    def __init__(self, codes: Any, categories: list[int]) -> None:
-        self.base_dist, self._categories = codes, tuple(categories)
-        super().__init__()
-
-    def _parts(self) -> dict[str, Any]:
-        return {"base_dist": self.base_dist}
-
-    @property
-    def support(self) -> Any:
-        return dist.constraints.integer_interval(self._categories[0], self._categories[-1])
-
-    def _log_prob(self, x: Node) -> Node:
-        values = pg.asarray(self._categories)
-        code = pg.sum(x[..., None] > values[:-1], -1)
-        return pg.where(pg.equal(values[code], x), self.base_dist.log_prob(code), -np.inf)
-
-    def _sample(self, rng: Any, shape: Any) -> Node:
-        return pg.asarray(self._categories)[rng.draw(self.base_dist, shape)]
-
-    def _mean(self) -> Node:
-        return self.base_dist.probs @ np.array(self._categories, float)

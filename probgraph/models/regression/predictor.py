@@ -20,8 +20,6 @@ from probgraph.models.regression.design import Block, Design, safe_name
 from probgraph.models.regression.priors import WIDTH, PriorChoice, coefficient_scales
 from probgraph.models.regression.smooths import smooth_basis
 from probgraph.models.regression.syntax import Expr, Term, distinct, expand, terms_of
-from probgraph.ppl.labels.dimensions import as_labels
-from probgraph.ppl.spec.model_spec import add_dimension
 
 _SMOOTH_OPTIONS = "k", "by", "period", "lower", "upper"
 
@@ -39,6 +37,8 @@ class Predictor:
     Attributes:
         offset: The sum of the offsets.
         groups: For the columns that label each grouping, its terms with bars.
+        cutpoints: Those of an ordinal outcome, once declared. They and η are both less `shift`.
+        shift: The part of η that centring the columns has moved into the cutpoints.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class Predictor:
         self._design, self._model, self._priors = design, design.model, priors
         self._rows, self._prefix = is_observed, prefix
         self.offset, self.groups = pg.asarray(0.0), dict[tuple[str, ...], list[Expr]]()
+        self.cutpoints = self.shift = pg.asarray(0.0)
         self._common, self._smooths = list[Term](), list[Expr]()
         for term in terms_of(expr):
             if len(term) == 1 and term[0].calls("offset"):
@@ -97,9 +98,13 @@ class Predictor:
             return total
         latent = f"{name}_centred" if is_centred else name
         if cutpoints:
-            dims, ordered = self._dimension("cutpoint", cutpoints), dist.constraints.ordered_vector
+            dims, ordered = (
+                self._design.dimension("cutpoint", cutpoints),
+                dist.constraints.ordered_vector,
+            )
             prior = dist.Normal(-centre, 2 * WIDTH * spread)
-            value = self._priors.latent(latent, prior, dims=dims, support=ordered) + shift
+            self.cutpoints = self._priors.latent(latent, prior, dims=dims, support=ordered)
+            value, self.shift = self.cutpoints + shift, shift if is_centred else self.shift
         else:
             intercept = self._priors.latent(latent, dist.Normal(centre, WIDTH * spread))
             dims, value, total = (), intercept - shift, intercept + total
@@ -115,7 +120,9 @@ class Predictor:
             scales = unit * coefficient_scales(x, titles, remedy)
         ends, parts = np.cumsum([len(block.labels) for block in blocks]), []
         for name, block, scale in zip(names, blocks, np.split(scales, ends)):
-            dims = () if block.labels == [""] else self._dimension(f"{name}_coef", block.labels)
+            dims = (
+                () if block.labels == [""] else self._design.dimension(f"{name}_coef", block.labels)
+            )
             prior = dist.Normal(0, scale if dims else scale[0])
             parts.append(self._priors.latent(name, prior, kind, dims=dims).reshape(-1))
         return pg.concatenate(parts)
@@ -124,6 +131,7 @@ class Predictor:
         variables, options = expr.arguments(1, 2, *_SMOOTH_OPTIONS)
         basis, by = smooth_basis(self._design, variables, options), options.get("by")
         label = safe_name("_".join(map(str, [*variables, *(["by", by] if by else [])])))
+        label += f"_period_{options['period']}" if "period" in options else ""
         factor = self._design.factor(by) if by else None
         if by and not factor:
             basis = basis * (weight := self._design.number(by))[:, None]
@@ -132,14 +140,16 @@ class Predictor:
         prior = dist.HalfStudentT(3, unit)
         sd = self._priors.latent(self._name("sds", label), prior, self._name("sds"), dims=levels)
         name = self._name("z", f"s_{label}")
-        dims = (*levels, *self._dimension(f"{name}_basis", range(basis.shape[1])))
+        dims = (*levels, *self._design.dimension(f"{name}_basis", range(basis.shape[1])))
         weights = sd[..., None] * self._model.latent(name, dist.Normal(0, 1), dims=dims)
         return pg.sum(basis * weights[factor.node], 1) if factor else basis @ weights
 
     def _group_effects(self, names: tuple[str, ...], terms: list[Expr], unit: float) -> Node:
         model, group, label = self._model, self._design.labels(names), safe_name(":".join(names))
         titles, columns, scales, sizes = self._group_columns(label, terms)
-        dims = self._dimension(self._name("r", f"{label}_coef"), titles) if titles[1:] else ()
+        dims = (
+            self._design.dimension(self._name("r", f"{label}_coef"), titles) if titles[1:] else ()
+        )
         prior = dist.HalfStudentT(3, unit * (scales if dims else scales[0]))
         sd = self._priors.latent(self._name("sd", label), prior, self._name("sd"), dims=dims)
         z = model.latent(self._name("z", label), dist.Normal(0, 1), dims=(group.dim, *dims))
@@ -188,16 +198,14 @@ class Predictor:
                 factor = block if len(sizes) == 1 else factor.at[own, own].set(block)
                 pairs += itertools.combinations(range(end - size, end), 2)
         name, (left, right) = self._name("cor", label), np.transpose(pairs)
-        dims = self._dimension(f"{name}_pair", [f"{titles[i]}, {titles[j]}" for i, j in pairs])
+        dims = self._design.dimension(
+            f"{name}_pair", [f"{titles[i]}, {titles[j]}" for i, j in pairs]
+        )
         self._model.deterministic(name, (factor @ factor.T)[left, right], dims=dims)
         return factor
 
     def _name(self, kind: str, label: str = "") -> str:
         return f"{kind}_{self._prefix}{label}" if label else f"{kind}_{self._prefix}"[:-1]
-
-    def _dimension(self, dim: str, labels: Sequence[object]) -> tuple[str, ...]:
-        add_dimension(self._model, dim, as_labels(dim, labels))
-        return (dim,)
 
 
 def _unpenalised_terms(smooth: Expr) -> list[Term]:

@@ -26,6 +26,7 @@ def smooth_basis(design: Design, variables: Sequence[Expr], options: dict[str, E
     """The penalised part of a smooth: a basis whose squares sum to 1 in the average row."""
     count = KNOTS_PER_VARIABLE * len(variables)
     count = options["k"].count(3, MAX_KNOTS) if "k" in options else count
+    design.require_room(count)
     if len(variables) > 1 and options.keys() & {"period", "lower", "upper"}:
         raise ValueError("period, lower and upper are for a smooth of one variable.")
     if "period" in options:

@@ -7,7 +7,7 @@ lose which of a group's effects are correlated. Nothing in a formula is ever run
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ class Expr:
 
     Attributes:
         op: "column", "literal", "call", "=" for a named argument, "()", "[]" or an operator.
+            A sum is one "+" of all its parts, of which those taken away are negated by "-".
         args: Its operands.
         value: The literal, or the name of the column, function or argument.
     """
@@ -38,7 +39,8 @@ class Expr:
         forms |= {"()": "({1})", "[]": "{1}[{0!r}]"}
         if self.op in forms:
             return forms[self.op].format(self.value, ", ".join(parts))
-        return self.op + parts[0] if len(parts) == 1 else f" {self.op} ".join(parts)
+        text = self.op + parts[0] if len(parts) == 1 else f" {self.op} ".join(parts)
+        return text.replace(" + -", " - ")
 
     def calls(self, *names: str) -> bool:
         return self.op == "call" and self.value in names
@@ -58,7 +60,7 @@ class Expr:
         return plain, named
 
     def literal(self) -> Any:
-        if self.op == "-" and len(self.args) == 1:
+        if self.op == "-":
             return -self.args[0].literal()
         if self.op != "literal":
             raise ValueError(f"Expected a number or a label in quotes, not {self}.")
@@ -99,16 +101,17 @@ def formula_columns(*formulas: str) -> list[str]:
     return Expr("+", tuple(sides)).columns()
 
 
-def terms_of(expr: Expr) -> list[Term]:
+def terms_of(expr: Expr, has_intercept: bool = True) -> list[Term]:
     """The terms of a right side, with the intercept unless `0` or `- 1` takes it out."""
-    terms: list[Term] = [()]
-    for is_added, part in _summands(expr):
-        if part.op == "literal" and part.value in (0, 1):
+    terms: list[Term] = [()] * has_intercept
+    for part in expr.args if expr.op == "+" else [expr]:
+        is_added, part = (False, part.args[0]) if part.op == "-" else (True, part)
+        if has_intercept and part.op == "literal" and part.value in (0, 1):
             is_added, found = is_added == part.value, [Term()]
         else:
             found = expand(part)
-        terms = distinct([*terms, *found]) if is_added else _without(terms, found)
-    return terms
+        terms = terms + found if is_added else [x for x in terms if set(x) not in map(set, found)]
+    return distinct(terms)
 
 
 def expand(expr: Expr) -> list[Term]:
@@ -117,7 +120,9 @@ def expand(expr: Expr) -> list[Term]:
         return [(expr,)]
     if expr.op == "()":
         return expand(expr.args[0])
-    if expr.op not in ("+", "-", ":", "*", "/", "**") or len(expr.args) != 2:
+    if expr.op == "+":
+        return terms_of(expr, has_intercept=False)
+    if expr.op not in (":", "*", "/", "**"):
         raise ValueError(f"{expr} is not a term. Arithmetic goes in I(), as in I(2 * x).")
     left = expand(expr.args[0])
     if expr.op == "**":
@@ -128,12 +133,10 @@ def expand(expr: Expr) -> list[Term]:
             terms = distinct([*terms, *_products(terms, left)])
         return terms
     right = expand(expr.args[1])
-    if expr.op == "-":
-        return _without(left, right)
     if expr.op == "/":
         return distinct([*left, *_products([sum(left, ())], right)])
     main = [] if expr.op == ":" else [*left, *right]
-    return distinct(main if expr.op == "+" else [*main, *_products(left, right)])
+    return distinct([*main, *_products(left, right)])
 
 
 def distinct(terms: Iterable[Term]) -> list[Term]:
@@ -148,20 +151,6 @@ def distinct(terms: Iterable[Term]) -> list[Term]:
 
 def _products(left: list[Term], right: list[Term]) -> list[Term]:
     return distinct(x + y for x in left for y in right)
-
-
-def _without(terms: list[Term], removed: list[Term]) -> list[Term]:
-    return [x for x in terms if set(x) not in map(set, removed)]
-
-
-def _summands(expr: Expr) -> Iterator[tuple[bool, Expr]]:
-    """The parts of a sum, each with whether it is added or taken away."""
-    parts = []
-    while expr.op in ("+", "-") and len(expr.args) == 2:
-        parts.append((expr.op == "+", expr.args[1]))
-        expr = expr.args[0]
-    yield (expr.op == "+", expr.args[0]) if expr.op in ("+", "-") else (True, expr)
-    yield from reversed(parts)
 
 
 def _tokens(text: str) -> list[Any]:
@@ -199,6 +188,12 @@ def _as_expr(node: Any) -> Expr:
             return Expr("call", tuple(map(_as_expr, node.args)), name)
         case "Unary":
             return Expr(node.operator.lexeme, (_as_expr(node.right),))
+    parts = []
+    while hasattr(node, "left") and node.operator.lexeme in ("+", "-"):  # it may be very long
+        part, sign, node = _as_expr(node.right), node.operator.lexeme, node.left
+        parts.append(Expr("-", (part,)) if sign == "-" else part)
+    if parts:
+        return Expr("+", (_as_expr(node), *reversed(parts)))
     op, left, right = (
         node.operator.lexeme.replace("^", "**"),
         *map(_as_expr, (node.left, node.right)),

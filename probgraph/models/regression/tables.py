@@ -10,7 +10,7 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core import Node
-from probgraph.core.graph.traversal import known_value, substitute
+from probgraph.core.graph.traversal import free_variables, known_value, substitute
 from probgraph.imports import importing
 from probgraph.ppl.spec.model_spec import TableData
 
@@ -31,6 +31,8 @@ def as_frame(columns: Mapping[str, Any]) -> Any:
         elif kind in ("string", "mixed", "mixed-integer"):
             text = x.astype(object).map(str, na_action="ignore")
             frame[name] = text.where(text.str.strip() != "")
+        elif kind in ("date", "datetime"):
+            frame[name] = pd.to_datetime(x)
     return frame
 
 
@@ -67,16 +69,21 @@ def labels_in(frame: Any, names: Sequence[str]) -> Any:
     return parts[0].str.cat([x.to_numpy() for x in parts[1:]], sep=":")
 
 
+def count_rows(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"
+
+
 def refuse_rows(is_wrong: Any, index: Any, problem: str, remedy: str = "") -> None:
     """Raise an error that names the first of the wrong rows, if there is one."""
     if len(rows := index[np.broadcast_to(is_wrong, len(index))]):
-        count = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
+        count = count_rows(len(rows))
         raise ValueError(f"{problem} in {count}, the first at index {rows[0]}. {remedy}".strip())
 
 
 def value_of(node: Node, data: Mapping[Node, np.ndarray]) -> Any:
     """A formula's value for some data, or None if it needs others."""
-    return known_value(substitute([node], {x: pg.constant(y) for x, y in data.items()})[0])
+    given = {x: pg.constant(data[x]) for x in free_variables([node]) if x in data}
+    return known_value(substitute([node], given)[0])
 
 
 class Limits(NamedTuple):
@@ -155,7 +162,7 @@ class TableReader:
         if new_rows and given:
             filled = frame.assign(**self.fillers)
             data |= {name: filled[name] for name in [*self.fillers, self.outcome] if name in filled}
-        elif not any(map(np.ndim, given.values())):
+        if not new_rows and not any(map(np.ndim, given.values())):
             data = {name: x.iloc[0] for name, x in data.items()}
         elif not any(hasattr(x, "iloc") or hasattr(x, "dims") for x in given.values()):
             data = {name: x.to_numpy() for name, x in data.items()}

@@ -189,6 +189,17 @@ def test_priors_are_printed_and_replaced_by_name():
     assert "f has the reference level a" in str(m)
 
 
+def test_a_sum_may_be_longer_than_pythons_stack():
+    assert len(terms_of(parse("y ~ " + " + ".join(f"x{i}" for i in range(1500)))[1])) == 1501
+
+
+def test_ordered_whole_numbers_are_not_turned_into_codes():
+    m = glm("ordered(stars, 1, 2, 3, 4, 5) ~ x", T, "ordinal")
+    found, probs = at(m, random_point(m), "stars", "stars_probs")
+    np.testing.assert_allclose(found, np.log(probs[T.index, T.stars - 1]))
+    np.testing.assert_array_equal(m._spec.variables["stars"].value, T.stars)
+
+
 def test_polars_tables_give_the_same_model():
     grade = pd.Categorical.from_codes(np.where(CODES < 0, -1, CODES), ["low", "mid", "high"], True)
     table = T.assign(grade=grade, on=T.flag == 1)
@@ -197,7 +208,7 @@ def test_polars_tables_give_the_same_model():
     other = other.with_columns(grade=pl.Series(labels, dtype=pl.Enum(["low", "mid", "high"])))
     m, same = (glm("grade ~ x + f + on + (1 | g)", x, "ordinal") for x in (table, other))
     assert str(m) == str(pickle.loads(pickle.dumps(same)))
-    assert "grade is missing in 12 rows" in str(m)
+    assert "grade is missing, and so only predicted, in 12 rows" in str(m)
     assert same.log_density(random_point(m)) == m.log_density(random_point(m))
 
 
@@ -206,7 +217,7 @@ def test_rows_with_gaps_are_dropped_only_on_request():
     with pytest.raises(ValueError, match="gaps in x, f, in 2 rows, the first at index 2"):
         glm("y ~ x + f", table)
     m = glm("y ~ x + f", table, missing="drop")
-    assert "2 rows with gaps in x, f were dropped" in str(m)
+    assert "2 rows dropped for gaps in x, f" in str(m)
     assert list(m.coords["row"][:5]) == [0, 1, 3, 4, 6]
 
 
