@@ -70,7 +70,7 @@ def labels_in(frame: Any, names: Sequence[str]) -> Any:
 
 
 def count_rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return f"{count:,} {'row' if count == 1 else 'rows'}"
 
 
 def refuse_rows(is_wrong: Any, index: Any, problem: str, remedy: str = "") -> None:
