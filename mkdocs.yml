@@ -83,6 +83,7 @@ nav:
   - Benchmarks:
       - benchmarks.md
       - benchmarks/nuts.md
+      - benchmarks/hard.md
       - benchmarks/nested.md
       - benchmarks/modes.md
       - benchmarks/epidemics.md

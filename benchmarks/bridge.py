@@ -14,7 +14,7 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks.markdown import table
-from benchmarks.nuts import posteriors, runs
+from benchmarks.nuts import posteriors, rule, runs
 from benchmarks.nuts.worker import CHAINS, DRAWS
 from benchmarks.processes import compile_bytecode
 
@@ -26,7 +26,6 @@ def fit(posterior: str, seed: int, output: str) -> None:
     """One imported fit, measured as `benchmarks.nuts.worker` measures the others."""
     import probgraph as pg
     from benchmarks.nuts import with_numpyro
-    from probgraph.inference.results.convergence import diagnose
 
     data, from_numpyro = posteriors.load_data(posterior), pg.from_numpyro
     began = time.perf_counter()
@@ -34,7 +33,7 @@ def fit(posterior: str, seed: int, output: str) -> None:
     import_time = time.perf_counter() - began
     idata = pg.sample(model, DRAWS, chains=CHAINS, seed=seed, progress=False)
     draws = {name: x.values for name, x in idata["posterior"].data_vars.items()}
-    ess = diagnose(np.stack([*posteriors.scalars(draws).values()]))["ess_bulk"].min()
+    ess = rule.diagnose(rule.scalars(draws))["ess_bulk"].min()
     rate = ess / idata["sample_stats"].attrs["sampling_time"]
     figures = {"finished_at": time.time(), "import_time": import_time, "bulk_per_second": rate}
     np.savez(output, **draws)

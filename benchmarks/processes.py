@@ -59,10 +59,10 @@ def figures_of(
     return figures
 
 
-def compile_bytecode() -> None:
+def compile_bytecode(checkout: Path = ROOT) -> None:
     """Installed peers come with their bytecode, and a checkout may not."""
     for package in "probgraph", "benchmarks":
-        compileall.compile_dir(ROOT / package, quiet=1)
+        compileall.compile_dir(checkout / package, quiet=1)
 
 
 def peak_megabytes() -> float:

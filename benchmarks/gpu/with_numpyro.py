@@ -12,8 +12,7 @@ from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 from benchmarks.gpu.problems import KEPT, Size
 from benchmarks.nuts.posteriors import Data, Draws
-from benchmarks.nuts.with_numpyro import WARMUP
-from benchmarks.nuts.worker import Cost
+from benchmarks.nuts.worker import WARMUP, Cost
 
 
 def logistic(x: jax.Array, y: jax.Array) -> None:

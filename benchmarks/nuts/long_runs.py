@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.nuts import posteriors
+from benchmarks.nuts import posteriors, rule
 from benchmarks.processes import ROOT
 
 DRAWS = 4000
@@ -26,7 +26,7 @@ def path(posterior: str) -> Path:
     return cache / "probgraph-benchmarks" / f"{posterior}-v{FORMAT}.npz"
 
 
-def load(posterior: str) -> posteriors.Draws:
+def load(posterior: str) -> rule.Draws:
     """The draws, made if need be in another process, since NumPyro must set JAX up itself."""
     if not path(posterior).exists():
         print(f"Making {path(posterior)}, which takes minutes.", file=sys.stderr)
@@ -36,17 +36,19 @@ def load(posterior: str) -> posteriors.Draws:
         return dict(draws)
 
 
-def check_converged(draws: posteriors.Draws) -> None:
+def check_converged(draws: rule.Draws) -> None:
     """Refuse a run whose chains disagree, since right fits would then be counted as wrong."""
-    for name, values in posteriors.scalars(draws).items():
-        if not (r_hat := posteriors.diagnostic("rhat", "rank", values)) < 1.01:
+    columns = rule.scalars(draws)
+    for name, r_hat in zip(columns, rule.diagnose(columns)["r_hat"]):
+        if not r_hat < 1.01:
             raise RuntimeError(f"The long run is no reference: {name} has R-hat {r_hat:.3f}.")
 
 
 def main(posterior: str) -> None:
     from benchmarks.nuts.with_numpyro import long_run
 
-    draws = long_run(posterior, posteriors.load_data(posterior), DRAWS, TARGET_ACCEPT[posterior])
+    data = posteriors.load_data(posterior)
+    draws = long_run(posterior, data, DRAWS, target_accept_prob=TARGET_ACCEPT[posterior])
     check_converged(draws)
     path(posterior).parent.mkdir(parents=True, exist_ok=True)
     unfinished = path(posterior).with_suffix(f".{os.getpid()}.npz")

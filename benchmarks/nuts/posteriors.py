@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from benchmarks.nuts.files import Data, posteriordb_data, read_posteriordb
 from benchmarks.nuts.hard.data import LOADERS
-
-Draws = Mapping[str, np.ndarray]  # each of shape (chain, draw, ...)
+from benchmarks.nuts.hard.references import stored
+from benchmarks.nuts.rule import Draws, Moments, faults, moments, scalars
 
 # A posterior is a row here, and a function of the same name in each `with_*.py`.
 POSTERIORDB = {
@@ -28,6 +28,7 @@ POSTERIORDB = {
     "lotka": "hudson_lynx_hare-lotka_volterra",
 }
 POSTERIORS = (*POSTERIORDB, "sir")
+SUITES = {"small": POSTERIORS, "hard": tuple(LOADERS)}
 
 LOTKA_STEPS = 8  # classical Runge-Kutta steps in a year, for every sampler
 
@@ -43,15 +44,6 @@ BOARDING_SCHOOL = {
     "population": 763,
     "steps_per_day": 8,
 }
-
-
-class Moments(NamedTuple):
-    """A scalar's posterior mean and standard deviation, with their Monte Carlo errors."""
-
-    mean: float
-    sd: float
-    mcse_mean: float = 0.0
-    mcse_sd: float = 0.0
 
 
 # By quadrature, which tests/models/epidemics/test_outbreaks.py repeats.
@@ -82,7 +74,12 @@ def load_data(posterior: str) -> Data:
 
 @functools.cache
 def reference(posterior: str) -> dict[str, Moments]:
-    """The right moments, under 1-based names such as `theta[1]`."""
+    """The right moments, under 1-based names such as `theta[1]`.
+
+    Those of a hard posterior are on the scale that `stored.rescale` gives.
+    """
+    if posterior in LOADERS:
+        return stored.expected_moments(stored.load(posterior))
     if posterior == "sir":
         return SIR_MOMENTS
     from benchmarks.nuts import long_runs  # which is built on this module
@@ -93,48 +90,8 @@ def reference(posterior: str) -> dict[str, Moments]:
     return {name: moments(np.array([chain[name] for chain in chains])) for name in chains[0]}
 
 
-def moments(draws: np.ndarray) -> Moments:
-    """The moments of draws of shape (chain, draw)."""
-    errors = (diagnostic("mcse", method, draws) for method in ("mean", "sd"))
-    return Moments(draws.mean(), draws.std(ddof=1), *errors)
-
-
-def faults(draws: Draws, expected: Mapping[str, Moments]) -> list[str]:
-    """Why a fit is wrong, or nothing if it is right.
-
-    Every parameter needs an R-hat below 1.02, and a mean and standard deviation within 4 combined
-    Monte Carlo errors of the reference (5 above 50 parameters). NaN fails each of these.
-    """
-    found = []
-    limit = 5 if len(expected) > 50 else 4
-    columns = scalars(draws)
-    for name, right in expected.items():
-        if not (r_hat := diagnostic("rhat", "rank", columns[name])) < 1.02:
-            found.append(f"{name} has R-hat {r_hat:.3f}")
-        ours = moments(columns[name])
-        for statistic in "mean", "sd":
-            value, target = getattr(ours, statistic), getattr(right, statistic)
-            error = np.hypot(*(getattr(each, f"mcse_{statistic}") for each in (ours, right)))
-            if not abs(value - target) <= limit * error:
-                found.append(f"{name} has {statistic} {value:.4g}, not {target:.4g} ± {error:.2g}")
-    return found
-
-
-def scalars(draws: Draws) -> dict[str, np.ndarray]:
-    """Each scalar's draws, named as in posteriordb."""
-    columns = {}
-    for name, values in draws.items():
-        for index in np.ndindex(values.shape[2:]):
-            suffix = f"[{','.join(str(i + 1) for i in index)}]" if index else ""
-            columns[name + suffix] = values[(..., *index)]
-    return columns
-
-
-def diagnostic(function: str, method: str, draws: np.ndarray) -> float:
-    """ArviZ's `ess`, `rhat` or `mcse` of one scalar, by the lightest import that has them."""
-    try:
-        from arviz_stats.base import array_stats as arviz
-    except ModuleNotFoundError:  # ArviZ 0.23
-        import arviz
-    options = {"prob": (0.05, 0.95)} if method == "tail" else {}
-    return float(np.squeeze(getattr(arviz, function)(draws, method=method, **options)))
+def faults_of(posterior: str, draws: Draws) -> list[str]:
+    """Why a fit of this posterior is wrong, or nothing if it is right."""
+    if posterior in LOADERS:
+        draws = {name: stored.rescale(draws[name], x) for name, x in stored.load(posterior).items()}
+    return faults(draws, reference(posterior))

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from benchmarks.markdown import table
 from benchmarks.nuts.runs import Run
-from benchmarks.nuts.worker import SAMPLERS
+from benchmarks.nuts.worker import OURS, PEERS, SAMPLERS
 
-OURS, *PEERS = SAMPLERS
 COLUMNS = {
     "total_time": ("Cold, s", "{:.2f}"),
     "warm_time": ("Warm, s", "{:.2f}"),
@@ -67,6 +66,14 @@ def leads(runs: Sequence[Run]) -> Leads:
     return {key: found[key] for key in MEASURES if key in found}
 
 
+def ratios(runs: Sequence[Run]) -> dict[str, dict[str, float]]:
+    """The panels of the chart."""
+    return {
+        MEASURES[key][0]: {name: lead.ratio for name, lead in column.items()}
+        for key, column in leads(runs).items()
+    }
+
+
 def contenders(runs: Sequence[Run], posterior: str) -> set[str]:
     """We, and the peers within a tenth of the best on some measure; all, if no peer was right."""
     medians = {peer: _medians(_select(runs, posterior, peer)) for peer in PEERS}
@@ -77,7 +84,7 @@ def contenders(runs: Sequence[Run], posterior: str) -> set[str]:
     return {OURS, *(found or PEERS)}
 
 
-def mean_lead(column: dict[str, Lead]) -> float:
+def _mean_lead(column: dict[str, Lead]) -> float:
     return geometric_mean(lead.ratio for lead in column.values())
 
 
@@ -113,6 +120,6 @@ def _leads_table(found: Leads, posteriors: list[str]) -> str:
         [name, *("{:.2f} ({})".format(*each[name]) if name in each else "-" for each in columns)]
         for name in posteriors
     ]
-    means = (f"{mean_lead(each):.2f} ({len(each)} of {len(posteriors)})" for each in columns)
+    means = (f"{_mean_lead(each):.2f} ({len(each)} of {len(posteriors)})" for each in columns)
     header = ["Times better than the best peer", *(MEASURES[key][0] for key in found)]
     return table(header, [*rows, ["Geometric mean", *means]])

@@ -15,10 +15,10 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, init_to_uniform, init_to_value
 
+from benchmarks.nuts.hard import with_numpyro as hard
 from benchmarks.nuts.posteriors import LOTKA_STEPS, PEER_STARTS, Data, Draws, runge_kutta_step
-from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
+from benchmarks.nuts.worker import CHAINS, DRAWS, WARMUP, Cost, Fit, to_arviz
 
-WARMUP = 500
 STATS = ("diverging", "num_steps")
 
 
@@ -171,27 +171,39 @@ def _solve(derivative: Callable[..., Any], start: Any, periods: int, steps: int)
     return [path[steps - 1 :: steps] for path in paths]
 
 
-def fit(posterior: str, data: Data, seed: int, dense_mass: bool, ahead: bool = True) -> Fit:
+def model_of(posterior: str) -> Callable[[Data], None]:
+    return globals().get(posterior) or getattr(hard, posterior)
+
+
+def fit(
+    posterior: str,
+    data: Data,
+    seed: int,
+    dense_mass: bool,
+    ahead: bool = True,
+    chains: int = CHAINS,
+    on_compiled: Callable[[], None] = lambda: None,
+) -> Fit:
     """With `ahead`, NumPyro at its fastest; without, as its documentation shows it."""
     set_up()
     start = {name: np.array(x) for name, x in PEER_STARTS.get(posterior, {}).items()}
     # Starts that are drawn from the priors take seconds longer to compile.
     strategy = init_to_value(values=start) if start else init_to_uniform(radius=0.5)
     kernel = functools.partial(
-        NUTS, globals()[posterior], dense_mass=dense_mass, init_strategy=strategy
+        NUTS, model_of(posterior), dense_mass=dense_mass, init_strategy=strategy
     )
-    return (_fit_compiled_ahead if ahead else _fit_as_documented)(kernel, data, seed)
+    if ahead:
+        return _fit_compiled_ahead(kernel, data, seed, chains, DRAWS, on_compiled)
+    return _fit_as_documented(kernel, data, seed, chains)
 
 
-def long_run(posterior: str, data: Data, draws: int, target_accept: float) -> Draws:
+def long_run(posterior: str, data: Data, draws: int, **options: Any) -> Draws:
     """Draws to stand as the reference, from a seed that no timed run is given by default."""
     set_up()
     # A start from a Cauchy prior can be so far out that its chain never returns.
     strategy = init_to_uniform(radius=0.5)
-    kernel = functools.partial(
-        NUTS, globals()[posterior], target_accept_prob=target_accept, init_strategy=strategy
-    )
-    return _fit_compiled_ahead(kernel, data, seed=10**6, draws=draws).draws
+    kernel = functools.partial(NUTS, model_of(posterior), init_strategy=strategy, **options)
+    return _fit_compiled_ahead(kernel, data, 10**6, CHAINS, draws, lambda: None).draws
 
 
 def set_up() -> None:
@@ -204,7 +216,12 @@ def set_up() -> None:
 
 
 def _fit_compiled_ahead(
-    kernel: Callable[[], NUTS], data: Data, seed: int, draws: int = DRAWS
+    kernel: Callable[[], NUTS],
+    data: Data,
+    seed: int,
+    chains: int,
+    draws: int,
+    on_compiled: Callable[[], None],
 ) -> Fit:
     """One program for the whole of a chain, on a host device each.
 
@@ -216,21 +233,22 @@ def _fit_compiled_ahead(
         mcmc.run(jax.random.key(seed), data, extra_fields=STATS)
         return mcmc.get_samples(), mcmc.get_extra_fields()
 
-    seeds = CHAINS * seed + np.arange(CHAINS)
+    seeds = CHAINS * seed + np.arange(chains)
     started = time.perf_counter()
     program = jax.pmap(chain).lower(seeds).compile()
+    on_compiled()
     compiled = time.perf_counter()
     results = jax.device_get(program(seeds))
     cost = Cost(compiled - started, time.perf_counter() - compiled)
     return Fit(_to_arviz(*results), lambda: cost)
 
 
-def _fit_as_documented(kernel: Callable[[], NUTS], data: Data, seed: int) -> Fit:
+def _fit_as_documented(kernel: Callable[[], NUTS], data: Data, seed: int, chains: int) -> Fit:
     mcmc = MCMC(
         kernel(),
         num_warmup=WARMUP,
         num_samples=DRAWS,
-        num_chains=CHAINS,
+        num_chains=chains,
         chain_method="parallel",
         progress_bar=False,
     )
@@ -254,12 +272,4 @@ def _fit_as_documented(kernel: Callable[[], NUTS], data: Data, seed: int) -> Fit
 
 
 def _to_arviz(posterior: Any, stats: Any) -> Any:
-    """Built from the arrays, since `from_numpyro` would run the model again."""
-    stats = {"diverging": stats["diverging"], "n_steps": stats["num_steps"]}
-    try:
-        from arviz_base import from_dict
-    except ModuleNotFoundError:  # ArviZ 0.23
-        import arviz
-
-        return arviz.from_dict(posterior=posterior, sample_stats=stats)
-    return from_dict({"posterior": posterior, "sample_stats": stats})
+    return to_arviz(posterior, stats["diverging"], stats["num_steps"])

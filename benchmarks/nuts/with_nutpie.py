@@ -13,6 +13,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.transforms import Ordered
 
+from benchmarks.nuts.hard import with_nutpie as hard
 from benchmarks.nuts.posteriors import LOTKA_STEPS, PEER_STARTS, Data, runge_kutta_step
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
 
@@ -174,25 +175,38 @@ def _solve(
     return [path[steps - 1 :: steps] for path in paths]
 
 
-def fit(posterior: str, data: Data, seed: int, adaptation: str) -> Fit:
+def model_of(posterior: str) -> Callable[[Data], None]:
+    return globals().get(posterior) or getattr(hard, posterior)
+
+
+def fit(
+    posterior: str,
+    data: Data,
+    seed: int,
+    chains: int = CHAINS,
+    draws: int = DRAWS,
+    on_compiled: Callable[[], None] = lambda: None,
+    **options: Any,
+) -> Fit:
     with pm.Model() as model:
-        globals()[posterior](data)
+        model_of(posterior)(data)
     started = time.perf_counter()
     names = [variable.name for variable in model.unobserved_RVs]
     start = {name: np.array(x) for name, x in PEER_STARTS.get(posterior, {}).items()}
     fixed = {"initial_points": start, "jitter_rvs": set()} if start else {}
     program = nutpie.compile_pymc_model(model, var_names=names, **fixed)
     program.initial_point_func(seed)  # compiled at its first call, which is no part of sampling
+    on_compiled()
     compiled = time.perf_counter()
     sampler = nutpie.sample(
         program,
-        draws=DRAWS,
-        chains=CHAINS,
+        draws=draws,
+        chains=chains,
         seed=seed,
-        adaptation=adaptation,
         save_warmup=False,
         progress_bar=False,
         blocking=False,
+        **options,
     )
     sampler._sampler.wait(None)  # the public `wait` also makes the result, which is not sampling
     cost = Cost(compiled - started, time.perf_counter() - compiled)

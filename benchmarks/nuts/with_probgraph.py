@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import probgraph as pg
+from benchmarks.nuts.hard import with_probgraph as hard
 from benchmarks.nuts.posteriors import LOTKA_STEPS, SIR_MOMENTS, Data
 from benchmarks.nuts.worker import CHAINS, DRAWS, Cost, Fit
 from probgraph import distributions as dist
@@ -160,9 +162,13 @@ def sir(data: Data) -> pg.Model:
     return models.sir(**data, kind="prevalence")
 
 
+def model_of(posterior: str) -> Callable[[Data], pg.Model]:
+    return globals().get(posterior) or getattr(hard, posterior)
+
+
 def fit(posterior: str, data: Data, seed: int) -> Fit:
     idata = pg.sample(
-        globals()[posterior](data),
+        model_of(posterior)(data),
         draws=DRAWS,
         chains=CHAINS,
         seed=seed,

@@ -9,7 +9,7 @@ from benchmarks.nuts import long_runs, posteriors, with_probgraph
 from benchmarks.nuts.posteriors import Moments, faults
 from benchmarks.nuts.report import contenders, report
 from benchmarks.nuts.runs import measure, missing_packages
-from benchmarks.nuts.worker import SAMPLERS
+from benchmarks.nuts.worker import PEERS, SAMPLERS
 
 needs_data = pytest.mark.skipif(not os.environ.get("POSTERIORDB"), reason="POSTERIORDB is not set")
 
@@ -126,14 +126,19 @@ def test_the_contenders_are_the_peers_near_the_best_on_any_measure():
         fake_run("a", "nutpie-diagonal", 3, 50),
         fake_run("a", "nutpie-low-rank", 9, 100),
     ]
-    assert contenders(runs, "a") == {*SAMPLERS} - {"nutpie-diagonal", "numpyro-mcmc"}
-    assert contenders(runs, "b") == {*SAMPLERS}
+    assert contenders(runs, "a") == {
+        "probgraph",
+        "numpyro-diagonal",
+        "numpyro-dense",
+        "nutpie-low-rank",
+    }
+    assert contenders(runs, "b") == {"probgraph", *PEERS}
 
 
 def test_a_recorded_run_resumes_and_an_absent_peer_is_named(tmp_path, monkeypatch, capsys):
     measured = []
 
-    def pretend(key, time_limit, warm, second_run):
+    def pretend(key, time_limit, warm, **options):
         measured.append(key[0])
         seconds = 1 if key[0] == "probgraph" else 7
         return fake_run("sir", key[0], seconds, 1, **({"warm_time": 1} if warm else {}))

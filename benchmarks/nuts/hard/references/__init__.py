@@ -1,0 +1,1 @@
+"""The right answers to the hard posteriors, none of which is found with probgraph."""
