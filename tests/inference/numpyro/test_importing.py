@@ -1,3 +1,4 @@
+import itertools
 import os
 import runpy
 from pathlib import Path
@@ -41,7 +42,7 @@ def assert_same_density(model, *args):
 
     leaves = {x.name: bind(m, [x.node])[0] for x in variables_of(m, Latent)}
     compiled = None
-    for values in _test_points(m, np.random.default_rng(7)):
+    for values in itertools.islice(_test_points(m, np.random.default_rng(7)), 2):
         point = {name: values[leaf] for name, leaf in leaves.items()}
         with jax.enable_x64(True):
             compiled = compiled or jax.jit(theirs).lower(point).compile(

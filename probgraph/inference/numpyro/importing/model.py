@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from probgraph import core as pg
-from probgraph.core.graph.leaves import placeholder
-from probgraph.core.graph.node import Node
+from probgraph.core.graph.leaves import Constant, placeholder
+from probgraph.core.graph.node import Node, toposort
 from probgraph.core.graph.origin import callers_level
-from probgraph.core.graph.traversal import evaluate, known_value
+from probgraph.core.graph.traversal import evaluate, known_value, substitute
 from probgraph.core.runtime import xla
 from probgraph.core.runtime.xla import double_precision
 from probgraph.distributions import constraints
@@ -23,13 +25,14 @@ from probgraph.distributions.constraints import entry_constraint
 from probgraph.inference.numpyro.importing import series, tracing
 from probgraph.inference.numpyro.importing.declaring import ImportedModel, ModelBuilder
 from probgraph.inference.numpyro.importing.deferred import fill_slots, slot_positions
+from probgraph.inference.numpyro.importing.failures import naming_first_failure
 from probgraph.inference.numpyro.importing.matching import ModelCall, match_to_fit
 from probgraph.inference.numpyro.importing.sites import NumPyroTotal, Site, SiteKind, unread_latents
 from probgraph.inference.numpyro.importing.tracing import Examples, Shortened, Trace, Unconditioned
 from probgraph.inference.numpyro.jaxprs import Translator
 from probgraph.inference.numpyro.jaxprs.ranges import index_ranges, require_in_range
 from probgraph.inference.numpyro.jaxprs.values import compute, inner_jaxpr, type_of
-from probgraph.ppl import Model
+from probgraph.ppl import Model, checks
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of
 from probgraph.ppl.spec.model_spec import bind, spec_of, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Latent, Term
@@ -37,7 +40,7 @@ from probgraph.ppl.spec.variables import Deterministic, Latent, Term
 _WIDER = {np.dtype("float32"): np.float64, np.dtype("int32"): np.int64}
 
 
-POINTS = 2
+POINTS, MAX_POINTS = 2, 8  # more are tried while some site has been NaN at all of them
 # Wide enough for JAX's special functions, some of which have only 7 digits.
 TOLERANCE, SINGLE_TOLERANCE = 1e-5, 1e-3
 # A chaotic or ill-conditioned model magnifies rounding as much as it does a perturbation.
@@ -107,6 +110,8 @@ def _import_program(
 def _widen(argument: Any) -> Any:
     """The argument with its 32-bit arrays widened to 64 bits, since a scan cannot mix the two."""
     narrow = []
+    if isinstance(argument, np.ndarray):  # JAX reuses the float32 of an array that it has traced
+        argument = argument.copy()
 
     def widen(x: Any) -> Any:
         if x.dtype not in _WIDER:
@@ -143,10 +148,19 @@ def _build_model(
     if not trace.sites:
         raise ValueError("The function ran no NumPyro site, so there is no model to import.")
     leaves = {name: placeholder(type_of(x), name) for name, x in latents.items()}
-    ranges = index_ranges(trace.closed, list(leaves.values()))
-    require_in_range(ranges, {})
-    slots = slot_positions(trace.sites)
-    nodes = Translator()(trace.closed, list(leaves.values()), wanted=slots)
+    arguments, slots = list(leaves.values()), slot_positions(trace.sites)
+
+    def naming_site(values: Point) -> AbstractContextManager[None]:
+        def attempt(name: str) -> None:
+            require_in_range(index_ranges(closed := trace.of_site(name), arguments), values)
+            Translator()(closed, arguments)
+
+        return naming_first_failure([x.name for x in trace.sites], attempt)
+
+    with naming_site({}):
+        ranges = index_ranges(trace.closed, arguments)
+        require_in_range(ranges, {})
+        nodes = Translator()(trace.closed, arguments, wanted=slots)
     sites: list[Site] = fill_slots(trace.sites, dict(zip(slots, nodes)))
     assumed = {x.name for x in sites if x.is_native or x.kind is SiteKind.OBSERVED} - as_foreign
     simulator = functools.partial(series.simulator, program, latents, as_foreign)
@@ -160,7 +174,8 @@ def _build_model(
             raise
         raise _MismatchError({builder.current.name}) from error
     for values in filter(None, discrete_ends(model, leaves)):
-        require_in_range(ranges, values)
+        with naming_site(values):
+            require_in_range(ranges, values)
     _verify(builder, compare(model, trace, latents, builder.groups), assumed)
     unread = unread_latents(model, sites)
     while unread:
@@ -175,7 +190,8 @@ def _build_model(
 def _verify(builder: ModelBuilder, found: list[list[Comparison]], assumed: set[str]) -> None:
     wrong: dict[str, Comparison] = {}
     for names, comparisons in zip(builder.groups, found):
-        if builder.with_nan.intersection(names) and all(x.is_nan for x in comparisons):
+        is_nan = builder.with_nan.intersection(names) and all(x.is_nan for x in comparisons)
+        if is_nan and _is_spoilt_by_data(builder.model, names):
             raise ValueError(f"The log density of {names[0]!r} is NaN, as are some of its data.")
         wrong |= {name: x for name in names for x in comparisons if x.agrees is False}
     if differing := assumed.intersection(wrong):
@@ -185,6 +201,19 @@ def _verify(builder: ModelBuilder, found: list[list[Comparison]], assumed: set[s
             f"The site {name!r} cannot be imported exactly: at a test point it comes to "
             f"{comparison.ours:.10g}, where NumPyro has {comparison.theirs:.10g}."
         )
+
+
+def _is_spoilt_by_data(model: Model, names: Sequence[str]) -> bool:
+    """Whether a log density of these sites would be finite with a number for each NaN of data."""
+    terms = bind(model, [x.log_prob for x in variables_of(model, Term) if x.name in names])
+    filled = {
+        x: pg.constant(np.nan_to_num(x.op.value, nan=0.5, posinf=np.inf, neginf=-np.inf))
+        for x in toposort(terms)
+        if isinstance(x.op, Constant) and np.isnan(x.op.value).any()
+    }
+    mended = [~pg.isfinite(a) & pg.isfinite(b) for a, b in zip(terms, substitute(terms, filled))]
+    points = _test_points(model, np.random.default_rng(0))
+    return any(x.any() for point in points for x in compute(mended, point))
 
 
 class Comparison(NamedTuple):
@@ -214,8 +243,11 @@ def compare(
     is_single = any(x.aval.dtype == np.float32 for e in trace.closed.eqns for x in e.outvars)
     tolerance, rng = SINGLE_TOLERANCE if is_single else TOLERANCE, np.random.default_rng(0)
     found: list[list[Comparison]] = [[] for _ in groups]
-    for point in _test_points(model, rng):
-        ours, values = dict(zip(graphs, compute(totals, point))), [point[x] for x in leaves]
+    for count, point in enumerate(_test_points(model, rng), 1):
+        ours, values = (
+            _compute_by_site(dict(zip(graphs, totals)), point),
+            [point[x] for x in leaves],
+        )
         perturbed = [
             x * (1 + PERTURBATION * rng.normal(size=x.shape)) if x.dtype.kind == "f" else x
             for x in values
@@ -229,7 +261,14 @@ def compare(
             slack = tolerance * (1 + size) + (NOISE_FACTOR * noise if np.isfinite(noise) else 0)
             agrees = bool(abs(own - total) <= slack) if np.isfinite(total) else None
             comparisons.append(Comparison(own, float(total), agrees, bool(is_nan)))
+        if count >= POINTS and not any(all(x.is_nan for x in each) for each in found):
+            break
     return found
+
+
+def _compute_by_site(graphs: Mapping[str, Node], point: Point) -> dict[str, np.ndarray]:
+    with naming_first_failure(graphs, lambda name: compute([graphs[name]], point)):
+        return dict(zip(graphs, compute(list(graphs.values()), point)))
 
 
 def discrete_ends(model: Model, leaves: Mapping[str, Node]) -> list[Point]:
@@ -249,7 +288,8 @@ def discrete_ends(model: Model, leaves: Mapping[str, Node]) -> list[Point]:
 def never_finite(model: Model, scalars: Mapping[str, Node]) -> set[str]:
     """The names of the graphs that are finite at none of a few points."""
     graphs = bind(model, list(scalars.values()))
-    values = [compute(graphs, point) for point in _test_points(model, np.random.default_rng(0))]
+    points = itertools.islice(_test_points(model, np.random.default_rng(0)), POINTS)
+    values = [compute(graphs, point) for point in points]
     return {name for name, each in zip(scalars, zip(*values)) if not np.isfinite(each).any()}
 
 
@@ -263,7 +303,14 @@ def _compile_reference(trace: Trace, latents: Examples) -> Any:
 
     xla.prepare()
     consts = list(trace.closed.consts)
-    lowered = jax.jit(figures).lower(consts, list(latents.values()))
+    try:
+        lowered = jax.jit(figures).lower(consts, list(latents.values()))
+    except ValueError as error:
+        error.add_note(
+            "JAX may still hold a 32-bit form of a NumPy array that the model closes over, from "
+            "an earlier run. Pass such arrays to from_numpyro as arguments."
+        )
+        raise
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     compiled = lowered.compile(options)
 
@@ -276,23 +323,28 @@ def _compile_reference(trace: Trace, latents: Examples) -> Any:
 def _test_points(model: Model, rng: np.random.Generator) -> Iterator[Point]:
     latents = variables_of(model, Latent)
     blocks = {x: coordinates_of(x, model) for x in latents if x.node.type.is_inexact}
-    for _ in range(POINTS):
+    for count in range(MAX_POINTS):
         point: Point = {}
+        is_upper = count >= POINTS and not count % 2  # a scale with a prior about 0 is valid there
         for x in latents:
-            value = (
-                _continuous_point(blocks[x], point, rng)
-                if x in blocks
-                else _discrete_point(x, model, point, rng)
-            )
+            with checks.about(x.label):
+                value = (
+                    _continuous_point(blocks[x], point, rng, is_upper)
+                    if x in blocks
+                    else _discrete_point(x, model, point, rng)
+                )
             point[bind(model, [x.node])[0]] = value
         yield point
 
 
-def _continuous_point(block: Coordinates, point: Point, rng: np.random.Generator) -> np.ndarray:
+def _continuous_point(
+    block: Coordinates, point: Point, rng: np.random.Generator, is_upper: bool
+) -> np.ndarray:
     ends = evaluate(block.typical, point) or [np.array(np.nan)] * 2
     with np.errstate(invalid="ignore"):
         middle, reach = (ends[0] + ends[1]) / 2, np.fmin(np.abs(ends[1] - ends[0]) / 2, 0.5)
-    free = np.where(np.isfinite(middle), middle, 0) + reach * rng.uniform(-1, 1, block.free.shape)
+    offset = reach * rng.uniform(0 if is_upper else -1, 1, block.free.shape)
+    free = np.where(np.isfinite(middle), middle, 0) + offset
     return evaluate([block.forward], point | {block.free: free})[0]
 
 

@@ -12,19 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probgraph.core.graph.node import Node, toposort
-from probgraph.core.graph.traversal import dependents, known_value
-from probgraph.core.primitives.casting import Cast
-from probgraph.core.primitives.elementwise import SELECT
-from probgraph.core.primitives.indexing import Index
-from probgraph.core.primitives.pointwise import Elementwise
-from probgraph.core.primitives.reductions import Reduction
-from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.graph.traversal import known_value
 from probgraph.distributions import Flat
 from probgraph.inference.numpyro.importing.deferred import Deferred, defer, numpyro_name
 from probgraph.inference.numpyro.importing.families import UnknownFamily, family_of
 from probgraph.inference.numpyro.importing.foreign import foreign, known_support, latent_support
 from probgraph.ppl import Model
+from probgraph.ppl.density.discrete.dependence import rank_ranges
 from probgraph.ppl.spec.model_spec import bind, variables_of
 from probgraph.ppl.spec.variables import Term
 
@@ -249,32 +243,7 @@ def unread_latents(model: Model, sites: Sequence[Site]) -> set[str]:
             model, [model[site.name], *(x.log_prob for x in variables_of(model, Term))]
         )
         masked = ~mask.reshape(mask.shape + (1,) * site.prior.build().event_dim)
-        if not _reads(terms, leaf, np.broadcast_to(masked, leaf.shape)):
+        ranks = {leaf: np.broadcast_to(np.where(masked, 1.0, 0.0), leaf.shape)}
+        if not any((last == 1).any() for _, last in rank_ranges(terms, ranks)):
             found.add(site.name)
     return found
-
-
-def _reads(outputs: Sequence[Node], leaf: Node, entries: np.ndarray) -> bool:
-    """Whether any output may depend on those entries of the leaf."""
-    order = toposort(outputs)
-    affected, marks = dependents(order, [leaf]), {leaf: entries}
-    for node in order:
-        if node in affected and node is not leaf:
-            operands = [marks.get(x, np.zeros(x.shape, bool)) for x in node.inputs]
-            marks[node] = np.broadcast_to(_propagate_marks(node, operands), node.shape)
-    return any(marks[x].any() for x in outputs if x in marks)
-
-
-def _propagate_marks(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-    op = node.op
-    if op is SELECT and (taken := known_value(node.inputs[0])) is not None:
-        return np.where(taken, *operands[1:])
-    if isinstance(op, Elementwise | Cast):
-        return functools.reduce(np.logical_or, operands)
-    if isinstance(op, Reduction):
-        return np.asarray(operands[0].any(op.axes))
-    if isinstance(op, Reshape | Transpose | BroadcastTo | Concatenate):
-        return op.evaluate(node, *operands)
-    if isinstance(op, Index) and all(x.is_constant for x in node.inputs[1:]):
-        return op.evaluate(node, operands[0], *map(known_value, node.inputs[1:]))
-    return np.array(any(x.any() for x in operands))

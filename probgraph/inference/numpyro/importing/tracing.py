@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from probgraph.inference.numpyro.importing.deferred import extract_arrays
+from probgraph.inference.numpyro.importing.deferred import extract_arrays, slot_positions
+from probgraph.inference.numpyro.importing.failures import naming_running_site
 from probgraph.inference.numpyro.importing.sites import (
     Message,
     NumPyroTotal,
@@ -26,6 +30,7 @@ from probgraph.inference.numpyro.importing.sites import (
     sample_site,
     site_name,
 )
+from probgraph.inference.numpyro.jaxprs.values import inner_jaxpr
 from probgraph.ppl import checks
 
 BoundModel = Callable[[], Any]  # the model, with its arguments given
@@ -44,6 +49,13 @@ class Trace(NamedTuple):
     references: dict[str, NumPyroTotal]
     params: list[str]
 
+    def of_site(self, name: str) -> Any:
+        """The jaxpr without all that this site does not need, within scans too."""
+        jaxpr = inner_jaxpr(self.closed)
+        wanted = slot_positions([[x for x in self.sites if x.name == name], self.references[name]])
+        used = [i in wanted for i in range(len(jaxpr.outvars))]
+        return ClosedJaxpr(dce_jaxpr(jaxpr, used, instantiate=True)[0], self.closed.consts)
+
 
 class _AsInMcmc(Messenger):
     """A handler that treats keys, plates and control flow as NumPyro's MCMC does."""
@@ -60,10 +72,47 @@ class _AsInMcmc(Messenger):
             )
         elif message["type"] == "control_flow":
             self._is_reversed = is_scan(message) and message["args"][4]
+            if is_scan(message):
+                message["fn"] = _with_promoted_carry(message["fn"])
         elif self._is_reversed and message.get("_control_flow_done") and is_latent(message):
             # A reversed scan reads a latent in the order of its steps, and stacks it the other way.
             for key in "fn", "value":
                 message[key] = jax.tree.map(lambda x: x[::-1] if jnp.ndim(x) else x, message[key])
+
+
+def _with_promoted_carry(scan: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPyro's scan, in which a carry grows to the dtype and shape that its steps give it.
+
+    An int32 carry meets int64 draws here, and enumeration lets a scalar start a plate of chains.
+    """
+
+    def promote(x: Any, like: Any) -> Any:
+        if (jax.typeof(x).shape, jax.typeof(x).dtype) == (like.shape, like.dtype):
+            return x
+        shape = jnp.broadcast_shapes(jnp.shape(x), like.shape)
+        return jnp.broadcast_to(jnp.asarray(x, jnp.result_type(x, like.dtype)), shape)
+
+    @functools.wraps(scan)
+    def promoting(step: Callable[..., Any], init: Any, *args: Any, **kwargs: Any) -> Any:
+        returned: list[Any] = []
+
+        def promoted_step(carry: Any, x: Any) -> Any:
+            new, y = step(carry, x)
+            with suppress(ValueError):  # the scan says best how two carries differ
+                new = jax.tree.map(promote, new, carry)
+                returned[:] = [jax.tree.map(jax.typeof, new)]
+            return new, y
+
+        for _ in jax.tree.leaves(init):  # each pass may reach one more lag
+            try:
+                return scan(promoted_step, init, *args, **kwargs)
+            except TypeError:
+                if not returned:
+                    raise
+                init = jax.tree.map(promote, init, returned.pop())
+        return scan(promoted_step, init, *args, **kwargs)
+
+    return promoting
 
 
 def is_scan(message: Message) -> bool:
@@ -73,10 +122,15 @@ def is_scan(message: Message) -> bool:
 def run(program: BoundModel, value_of: Callable[[Message], Any]) -> dict[str, Message]:
     """Run the model, with each latent set by `value_of`, and give its sites' messages by name."""
 
+    reached: list[str] = []
+
     def choose(message: Message) -> Any:
+        if message["type"] in ("sample", "deterministic"):
+            reached.append(message["name"])
         return value_of(message) if message["type"] == "sample" else None
 
-    with handlers.trace() as found, _AsInMcmc(), handlers.substitute(substitute_fn=choose):
+    substituting = handlers.substitute(substitute_fn=choose)
+    with naming_running_site(reached), handlers.trace() as found, _AsInMcmc(), substituting:
         program()
     kept = [x for x in found.values() if x["type"] in ("sample", "deterministic")]
     return {x["name"]: x for x in kept}
