@@ -24,7 +24,7 @@ class Settings:
         seed: Fixes every draw. `None` takes fresh entropy.
         target_accept: The mean acceptance rate to aim for; higher means smaller steps.
         max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
-        step_size: A number fixes the step, which is then neither adapted nor jittered.
+        step_size: A number fixes the step, which is then not adapted, jittered or halved.
         leapfrog_steps: The steps in a draw of static HMC. `None` takes a random number.
         metric: The form of the mass matrix. `"auto"` chooses it from the warm-up.
         mode_starts: The points from which to look for other modes. `None` is 64, or fewer for a

@@ -155,6 +155,7 @@ class DrawPlan(NamedTuple):
     is_warmup: bool = False
     keep_gradients: bool = False  # and positions, for a window of warm-up
     may_cut_short: bool = False  # the slowest of the vectorized chains
+    tolerance: float = np.inf  # the range of energy beyond which a step is halved
 
 
 class Window(NamedTuple):

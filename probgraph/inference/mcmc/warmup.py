@@ -17,6 +17,7 @@ import math
 import numpy as np
 
 from probgraph.inference.mcmc.adaptation import fisher, rules
+from probgraph.inference.mcmc.kernels.halving import TOLERANCE
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import fit_yeo_johnson, may_transform
 from probgraph.inference.mcmc.modes.survey import PATIENCE, Surveyor
@@ -61,10 +62,14 @@ def warm_up(
 
 
 def sampling_plan(state: WarmupState, settings: Settings) -> DrawPlan:
-    """How to take the draws that follow warm-up. A step size that was given is not jittered."""
+    """How to take the draws that follow warm-up. A step size that was given is kept as it is."""
     jitter = JITTER if settings.step_size is None else 0.0
+    tolerance = TOLERANCE if jitter and settings.sampler == "nuts" else math.inf
     return DrawPlan(
-        settings.max_tree_depth, first_draw=state.earlier_draws + state.draws, jitter=jitter
+        settings.max_tree_depth,
+        first_draw=state.earlier_draws + state.draws,
+        jitter=jitter,
+        tolerance=tolerance,
     )
 
 
@@ -138,7 +143,7 @@ class _Warmup:
 
     def _finish(self, state: WarmupState) -> WarmupState:
         chains, settings, length = state.chains, self._settings, self._last_length
-        plan = sampling_plan(state, settings)._replace(is_warmup=True)
+        plan = sampling_plan(state, settings)._replace(is_warmup=True, tolerance=math.inf)
         plan = plan._replace(keep_gradients=self._budget >= MIN_SEARCH_BUDGET)
         if settings.step_size is None:
             plan = plan._replace(target_accept=settings.target_accept)

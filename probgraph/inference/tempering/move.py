@@ -132,6 +132,6 @@ def _tree_at(point: Point, stack: Array) -> nuts.Tree:
     """A tree that has not started, with this point as its proposal."""
     proposal = Candidate(point.position, point.gradient, point.lp, point.lp)
     end = PhasePoint(point.position, point.gradient, point.gradient)
-    counts = np.array([NOT_STARTED, 0, 0, 0], np.int64)
+    counts = np.array([NOT_STARTED, 0, 0, 0, 0], np.int64)
     scalars = nuts.TreeScalars(*counts, *np.zeros(len(nuts.TreeScalars._fields) - len(counts)))
     return nuts.Tree(proposal, proposal, end, end, scalars, stack)

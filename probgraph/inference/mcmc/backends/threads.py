@@ -176,9 +176,9 @@ class HamiltonianChain:
                 normals = self._normal_rng.bit_generator.state
                 self._normal_rng.standard_normal(out=momenta[:block])
                 cursor = cursor._replace(draw=0)
-            if cursor.tick == len(self._uniforms):
+            if cursor.tick >= len(self._uniforms):
                 self._uniform_rng.random(out=self._uniforms)
-                cursor = cursor._replace(tick=0)
+                cursor = cursor._replace(tick=cursor.tick - len(self._uniforms))
             state = state.with_controls(cursor, self._controls(plan, block, cursor.tick))
 
             began = time.perf_counter()
@@ -209,6 +209,7 @@ class HamiltonianChain:
             jitter=plan.jitter,
             adapting=plan.target_accept is not None,
             target_accept=plan.target_accept or 0.0,
+            tolerance=plan.tolerance,
         )
 
 
@@ -339,7 +340,9 @@ class ThreadedChains:
         def draw(i: int) -> np.ndarray:
             tuning, (positions, lp, gradients) = tunings[labels[i]], start
             step_size = tuning.step_sizes[i]
-            controls = Controls(1, TICKS_PER_CALL, plan.max_depth, step_size, plan.jitter, 0, 0)
+            controls = Controls(
+                1, TICKS_PER_CALL, plan.max_depth, step_size, plan.jitter, 0, 0, plan.tolerance
+            )
             point = positions[i], lp[i], gradients[i]
             return kernels[labels[i]].draw(point, tuning.metrics[i], controls, rngs[i])
 

@@ -335,6 +335,7 @@ class VectorizedChains:
             is_warmup=np.bool_(plan.is_warmup),
             adapting=self._cast(plan.target_accept is not None),
             target_accept=self._cast(plan.target_accept or 0.0),
+            tolerance=self._cast(plan.tolerance),
         )
         return self._replicate(parameters)
 

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from probgraph.inference.mcmc.kernels.halving import IRREVERSIBLE, Halving
 from probgraph.inference.mcmc.kernels.hamiltonian import (
     FOR_CANDIDATE,
     FOR_JITTER,
@@ -61,7 +62,9 @@ class TrajectoryState(NamedTuple):
 
     tip: PhasePoint  # the end that grows
     step: Any  # negative when the tip runs back in time
-    steps: Any
+    steps: Any  # each of which added a point
+    extra_steps: Any  # the other leapfrog steps, which went into halving
+    halving: Halving  # the step in progress
     first_energy: Any
     acceptance: Any  # the draw's acceptance rate so far
     max_energy_error: Any
@@ -78,6 +81,7 @@ class MaskedTree(NamedTuple):
 
     candidate: Candidate
     tail: PhasePoint
+    tail_energy: Any
     depth: Any
     old_weight: Any  # as logarithms, for the sake of float32
     new_weight: Any
@@ -100,6 +104,7 @@ class MaskedNuts:
         return MaskedTree(
             candidate=point,
             tail=tail,
+            tail_energy=zero,
             depth=np.int32(0),
             old_weight=zero,
             new_weight=zero,
@@ -112,23 +117,32 @@ class MaskedNuts:
     def start(self, state: TrajectoryState) -> MaskedTree:
         tree, root = state.tree, state.tip
         depth, weight = jnp.zeros_like(tree.depth), jnp.zeros_like(tree.old_weight)
-        return tree._replace(tail=root, depth=depth, old_weight=weight, total=root.momentum)
+        return tree._replace(
+            tail=root,
+            tail_energy=state.first_energy,
+            depth=depth,
+            old_weight=weight,
+            total=root.momentum,
+        )
 
     def choose_direction(self, state: TrajectoryState) -> TrajectoryState:
         """If a doubling is due, toss a coin for the end that it extends."""
         tree = state.tree
         due = state.steps + 1 == 1 << tree.depth
         flips = due & (state.uniforms[FOR_SIDE] < 0.5)
-        tip, tail = choose(flips, (tree.tail, state.tip), (state.tip, tree.tail))
+        ends = (state.tip, state.halving.energy), (tree.tail, tree.tail_energy)
+        (tip, energy), (tail, tail_energy) = choose(flips, ends[::-1], ends)
         top = due & (self._level == tree.depth)[:, None]
         tree = tree._replace(
             tail=tail,
+            tail_energy=tail_energy,
             new_weight=jnp.where(due, -jnp.inf, tree.new_weight),
             far=jnp.where(top, tail.momentum, tree.far),
             near=jnp.where(top, tip.momentum, tree.near),
             before=jnp.where(top, 0, tree.before),
         )
-        return state._replace(tip=tip, step=jnp.where(flips, -state.step, state.step), tree=tree)
+        step = jnp.where(flips, -state.step, state.step)
+        return state._replace(tip=tip, step=step, halving=Halving.at(tip, energy), tree=tree)
 
     def add_point(
         self,
@@ -144,8 +158,8 @@ class MaskedNuts:
         candidate = choose(log_uniforms[FOR_CANDIDATE] + new_weight < -error, point, tree.candidate)
         tree, turns = self._merge_subtrees(tree, state.tip.momentum, state.steps)
 
-        diverged = error > MAX_ENERGY_ERROR
-        is_valid = ~diverged & ~jnp.any(turns & (self._level < tree.depth))
+        diverged, is_dropped = error > MAX_ENERGY_ERROR, state.halving.stage == IRREVERSIBLE
+        is_valid = ~diverged & ~is_dropped & ~jnp.any(turns & (self._level < tree.depth))
         doubled = is_valid & (state.steps + 1 == 2 << tree.depth)
         is_taken = doubled & (log_uniforms[FOR_PROPOSAL] + tree.old_weight < new_weight)
         joint_weight = jnp.logaddexp(tree.old_weight, new_weight)
@@ -156,7 +170,7 @@ class MaskedNuts:
             new_weight=new_weight,
         )
         rate = state.acceptance + (acceptance_probability(error) - state.acceptance) / state.steps
-        outcome = outcome_of(diverged, jnp.any(turns), tree.depth == max_depth)
+        outcome = outcome_of(diverged, jnp.any(turns) | is_dropped, tree.depth == max_depth)
         state = state._replace(acceptance=rate, tree=tree)
         return state, choose(is_taken, candidate, proposal), outcome
 
@@ -205,7 +219,7 @@ class MaskedHmc:
         return planned_steps(self.steps, state.uniforms[FOR_SIDE], state.step).astype(jnp.int32)
 
     def choose_direction(self, state: TrajectoryState) -> TrajectoryState:
-        return state
+        return state._replace(halving=Halving.at(state.tip, state.halving.energy))
 
     def add_point(
         self,
@@ -236,6 +250,8 @@ class AsynchronousKernel:
             tip=tip,
             step=zero,
             steps=np.int32(0),
+            extra_steps=np.int32(0),
+            halving=Halving.at(tip, zero),
             first_energy=zero,
             acceptance=zero,
             max_energy_error=zero,
@@ -293,25 +309,29 @@ class AsynchronousKernel:
     def _tick(
         self, chain: ChainState, dynamics: Dynamics, parameters: ChunkParameters
     ) -> tuple[ChainState, Array]:
-        """Finish one step and begin the next, so that a gradient is of a stored position."""
+        """Finish one leapfrog step and begin the next, so a gradient is of a stored position."""
         state, is_first = chain.trajectory, chain.gradients == 0
-        tip, lp = finish_leapfrog(state.tip, state.step, dynamics)
-        point = candidate_at(tip, lp)
+        reached, lp = finish_leapfrog(state.tip, state.halving.leapfrog_size(state.step), dynamics)
+        halving, tip = state.halving.advance(reached, lp, parameters.tolerance)
+        state = state._replace(tip=tip, halving=halving)
+        unfinished = state._replace(extra_steps=state.extra_steps + 1), chain.point, GROWING
+
+        point = Candidate(tip.position, tip.gradient, halving.lp, halving.energy)
         error = energy_error(point.energy, state.first_energy)
         worst = jnp.maximum(state.max_energy_error, error)
-        state = state._replace(tip=tip, steps=state.steps + 1, max_energy_error=worst)
-        state, drawn, outcome = self.rule.add_point(
-            state, point, error, chain.point, parameters.max_depth
-        )
+        state = state._replace(steps=state.steps + 1, max_energy_error=worst)
+        finished = self.rule.add_point(state, point, error, chain.point, parameters.max_depth)
+        state, drawn, outcome = choose(halving.is_running, unfinished, finished)
 
         stats = DrawStats(
             lp=drawn.lp,
             energy=drawn.energy,
             acceptance_rate=state.acceptance,
             step_size=jnp.abs(state.step),
-            n_steps=state.steps,
+            n_steps=state.steps + state.extra_steps,
             max_energy_error=worst,
             outcome=outcome,
+            extra_steps=state.extra_steps,
         )
         record = record_of(drawn, stats)
         has_ended = (outcome != GROWING) & ~is_first
@@ -319,7 +339,7 @@ class AsynchronousKernel:
             step=choose(has_ended, chain.step.adapt(state.acceptance, parameters), chain.step),
             draws=chain.draws + has_ended,
             gradients=chain.gradients + 1,
-            point=choose(is_first, point, drawn),
+            point=choose(is_first, candidate_at(reached, lp), drawn),
             trajectory=state,
         )
         return self._begin_step(chain, has_ended | is_first, dynamics, parameters), record
@@ -327,16 +347,19 @@ class AsynchronousKernel:
     def _begin_step(
         self, chain: ChainState, is_new: Array, dynamics: Dynamics, parameters: ChunkParameters
     ) -> ChainState:
-        """Take the first half of a step, which is that of a new trajectory if `is_new`."""
+        """Take the first half of a leapfrog step, which is of a new trajectory if `is_new`."""
+        before = chain.trajectory
         momentum, uniforms = random_numbers(
-            chain, parameters, jnp.where(is_new, 0, chain.trajectory.steps)
+            chain, parameters, jnp.where(is_new, 0, before.steps + before.extra_steps)
         )
         root = chain.point._replace(energy=total_energy(chain.point.lp, momentum))
-        old, zero = chain.trajectory._replace(uniforms=uniforms), jnp.zeros_like(root.lp)
+        old, zero = before._replace(uniforms=uniforms), jnp.zeros_like(root.lp)
         new = old._replace(
             tip=PhasePoint(root.position, root.gradient, momentum),
             step=jitter_step_size(chain.step.size, parameters.jitter, uniforms[FOR_JITTER]),
             steps=jnp.zeros_like(old.steps),
+            extra_steps=jnp.zeros_like(old.steps),
+            halving=old.halving._replace(energy=root.energy),
             first_energy=root.energy,
             acceptance=zero,
             max_energy_error=zero,
@@ -344,6 +367,7 @@ class AsynchronousKernel:
         new = new._replace(tree=self.rule.start(new))
         point, state = choose(is_new, (root, new), (chain.point, old))
 
-        state = self.rule.choose_direction(state)
-        tip = begin_leapfrog(state.tip, state.step, dynamics)
+        is_halving = before.halving.is_running & ~is_new
+        state = choose(is_halving, before, self.rule.choose_direction(state))
+        tip = begin_leapfrog(state.tip, state.halving.leapfrog_size(state.step), dynamics)
         return chain._replace(point=point, trajectory=state._replace(tip=tip))

@@ -1,7 +1,7 @@
 """The compiled kernel of one NUTS or HMC chain, which takes a chunk of draws in each call.
 
-It holds no random number generator, and one call of the gradient. It can stop after any leapfrog
-step, or tick, and go on from there, so where a run is cut into chunks has no effect on its draws.
+It holds no random number generator, and one call of the gradient. It can stop after any step and go
+on from there, so where a run is cut into chunks has no effect on its draws. A tick is a gradient.
 """
 
 from __future__ import annotations
@@ -68,6 +68,7 @@ class Controls(NamedTuple):
     jitter: Any
     adapting: Any  # 1 or 0
     target_accept: Any
+    tolerance: Any = np.inf  # see `halving`
     probing: Any = 0.0  # if 1, each draw starts afresh, at the point in its row of the momenta
 
 
@@ -222,8 +223,6 @@ def _chunk(
         lp, gradient = value_and_grad(position, data)
         return lp.astype(float), metrics.multiply(metric, gradient.astype(float), transpose=True)
 
-    dynamics = Dynamics(partial(metrics.multiply, metric), lp_and_gradient)
-
     def has_work(state: ChunkState) -> Array:
         cursor, controls = _unpack_controls(iter(_split(state.scalars)))
         return (cursor.draw < controls.draw_limit) & (cursor.tick < controls.tick_limit)
@@ -242,6 +241,7 @@ def _chunk(
         )
         tree = nuts.start_tree(tree._replace(proposal=proposal), momentum, step_size)
         max_depth, tick_limit = controls.max_depth.astype(int), controls.tick_limit.astype(int)
+        dynamics = Dynamics(partial(metrics.multiply, metric), lp_and_gradient, controls.tolerance)
         tick, tree = grow(tree, dynamics, max_depth, uniforms, tick, tick_limit)
 
         # The record of an unfinished tree is written too, and overwritten when the tree ends.
@@ -252,9 +252,10 @@ def _chunk(
             energy=point.energy,
             acceptance_rate=acceptance_rate,
             step_size=lax.abs(totals.step),
-            n_steps=totals.steps,
+            n_steps=totals.steps + totals.extra_steps,
             max_energy_error=totals.max_energy_error,
             outcome=totals.outcome,
+            extra_steps=totals.extra_steps,
         )
         records = write(state.records, draw, point.position, point.gradient, _join(stats))
         following = _next_draw(cursor, acceptance_rate, controls)
@@ -291,7 +292,7 @@ def _unpack(state: ChunkState) -> tuple[Cursor, Controls, Tree]:
     cursor, controls = _unpack_controls(scalars)
     proposal, candidate = (Candidate(*islice(vectors, 2), *islice(scalars, 2)) for _ in range(2))
     tip, tail = (PhasePoint(*islice(vectors, 3)) for _ in range(2))
-    counts = [x.astype(int) for x in islice(scalars, 4)]
+    counts = [x.astype(int) for x in islice(scalars, 5)]
     tree_scalars = TreeScalars(*counts, *scalars)
     return cursor, controls, Tree(proposal, candidate, tip, tail, tree_scalars, state.stack)
 

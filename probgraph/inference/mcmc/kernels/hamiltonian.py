@@ -44,6 +44,7 @@ class Dynamics(NamedTuple):
 
     velocity: Callable[[Array], Array]  # momentum -> dx/dt
     lp_and_gradient: Callable[[Array], tuple[Array, Array]]  # of a position
+    tolerance: Any = np.inf  # the range of energy beyond which NUTS halves a step
 
 
 class DrawStats(NamedTuple):
@@ -56,6 +57,7 @@ class DrawStats(NamedTuple):
     n_steps: Any
     max_energy_error: Any
     outcome: Any
+    extra_steps: Any = 0.0  # those of `n_steps` that went into halving, and added no point
 
     @classmethod
     def of(cls, table: np.ndarray) -> DrawStats:
@@ -66,10 +68,10 @@ class DrawStats(NamedTuple):
 def sample_stats(table: np.ndarray) -> dict[str, np.ndarray]:
     """A table of `DrawStats`, under the names of ArviZ's `sample_stats`."""
     stats = DrawStats.of(table)._asdict()
-    outcome = stats.pop("outcome")
+    outcome, points = stats.pop("outcome"), stats["n_steps"] - stats.pop("extra_steps")
     return stats | {
         "n_steps": stats["n_steps"].astype(np.int64),
-        "tree_depth": np.frexp(stats["n_steps"])[1].astype(np.int64),
+        "tree_depth": np.frexp(points)[1].astype(np.int64),
         "diverging": outcome == DIVERGED,
         "reached_max_treedepth": outcome == AT_MAX_DEPTH,
     }

@@ -1,11 +1,12 @@
-"""The No-U-Turn trajectory as a state machine that takes one leapfrog step, or tick, at a time.
+"""The No-U-Turn trajectory as a state machine that takes one step at a time.
 
 This is multinomial NUTS (Hoffman and Gelman 2014; Betancourt 2017, appendix A), with its
 recursion replaced by a binary counter: the point numbered n closes one subtree for each trailing
 1 bit of n, and a stack holds the finished subtree, if any, that waits at each level. The whole
 trajectory is just the subtree at the top level.
 
-A `Tree` is complete between any two ticks, so the work can stop there and go on later.
+A step is one leapfrog step, or tick, unless `halving` divides it. A `Tree` is complete between any
+two steps, so the work can stop there and go on later.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array, lax
 
+from probgraph.inference.mcmc.kernels.halving import IRREVERSIBLE, take_step
 from probgraph.inference.mcmc.kernels.hamiltonian import (
     FOR_CANDIDATE,
     FOR_PROPOSAL,
@@ -25,10 +27,8 @@ from probgraph.inference.mcmc.kernels.hamiltonian import (
     Candidate,
     Dynamics,
     PhasePoint,
-    candidate_at,
     choose,
     energy_error,
-    leapfrog,
     outcome_of,
     total_energy,
 )
@@ -41,11 +41,14 @@ class TreeScalars(NamedTuple):
     """The scalars of a tree. Weights are exp(first energy - energy), summed over points."""
 
     outcome: Any
-    steps: Any
+    steps: Any  # each of which added a point
+    extra_steps: Any  # the other leapfrog steps, which went into halving
     depth: Any  # doublings completed
     flipped: Any  # 1 if the previous doubling grew the other end
     step: Any  # the step size, negative when the tip runs back in time
     first_energy: Any
+    tip_energy: Any
+    tail_energy: Any
     old_weight: Any  # of the completed doublings
     new_weight: Any  # of the half being built
     acceptance: Any  # the sum over steps of min(1, weight)
@@ -71,10 +74,13 @@ def start_tree(tree: Tree, momentum: Array, step_size: Array) -> Tree:
     scalars = TreeScalars(
         outcome=np.int64(GROWING),
         steps=np.int64(0),
+        extra_steps=np.int64(0),
         depth=np.int64(0),
         flipped=np.int64(0),
         step=step_size,
         first_energy=proposal.energy,
+        tip_energy=proposal.energy,
+        tail_energy=proposal.energy,
         old_weight=np.float64(1),
         new_weight=np.float64(0),
         acceptance=np.float64(0),
@@ -94,27 +100,33 @@ def start_tree(tree: Tree, momentum: Array, step_size: Array) -> Tree:
 def grow(
     tree: Tree, dynamics: Dynamics, max_depth: Array, uniforms: Array, tick: Array, limit: Array
 ) -> tuple[Array, Tree]:
-    """Tick until the tree ends or `tick`, the next row of `uniforms`, reaches `limit`."""
+    """Step until the tree ends or `tick`, the next row of `uniforms`, reaches `limit`.
+
+    A step reads one row, and skips one more for each extra gradient, so it may overshoot.
+    """
 
     def uniform(tick: Array, column: int) -> Array:
         return lax.index_in_dim(read(uniforms, tick), column, keepdims=False)
 
-    def growing(state: tuple[Array, Tree]) -> Array:
-        tick, tree = state
+    def growing(state: tuple[Any, ...]) -> Array:
+        tick, tree, *_ = state
         return (tree.scalars.outcome == GROWING) & (tick < limit)
 
-    def one_tick(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
-        tick, tree = state
-        return tick + 1, _add_point(tree, dynamics, max_depth, uniform(tick, FOR_CANDIDATE))
+    def one_step(state: tuple[Array, Tree, Array]) -> tuple[Array, Tree, Array]:
+        tick, tree, _ = state
+        grown = _add_point(tree, dynamics, max_depth, uniform(tick, FOR_CANDIDATE))
+        return tick + 1 + grown.scalars.extra_steps - tree.scalars.extra_steps, grown, tick
 
     def one_half(state: tuple[Array, Tree]) -> tuple[Array, Tree]:
         tick, tree = state
         depth = tree.scalars.depth
         tree = _open_half(tree, uniform(tick, FOR_SIDE))
-        tick, tree = lax.while_loop(
-            lambda state: growing(state) & (state[1].scalars.depth == depth), one_tick, (tick, tree)
+        tick, tree, last = lax.while_loop(
+            lambda state: growing(state) & (state[1].scalars.depth == depth),
+            one_step,
+            (tick, tree, tick),
         )
-        return tick, _close_half(tree, tree.scalars.depth > depth, uniform(tick - 1, FOR_PROPOSAL))
+        return tick, _close_half(tree, tree.scalars.depth > depth, uniform(last, FOR_PROPOSAL))
 
     return lax.while_loop(growing, one_half, (tick, tree))
 
@@ -129,15 +141,18 @@ def _open_half(tree: Tree, uniform: Array) -> Tree:
         step=lax.select(flips, -scalars.step, scalars.step),
         new_weight=lax.select(due, 0.0, scalars.new_weight),
     )
-    tip, tail = choose(flips, (tree.tail, tree.tip), (tree.tip, tree.tail))
+    ends = (tree.tip, scalars.tip_energy), (tree.tail, scalars.tail_energy)
+    (tip, tip_energy), (tail, tail_energy) = choose(flips, ends[::-1], ends)
+    scalars = scalars._replace(tip_energy=tip_energy, tail_energy=tail_energy)
     return tree._replace(tip=tip, tail=tail, scalars=scalars)
 
 
 def _add_point(tree: Tree, dynamics: Dynamics, max_depth: Array, uniform: Array) -> Tree:
     """Take a step. Each point of a half becomes its candidate in proportion to its weight."""
     scalars = tree.scalars
-    tip, lp = leapfrog(tree.tip, scalars.step, dynamics)
-    point = candidate_at(tip, lp)
+    step = take_step(tree.tip, scalars.tip_energy, scalars.step, dynamics)
+    tip, is_dropped = step.anchor, step.stage == IRREVERSIBLE
+    point = Candidate(tip.position, tip.gradient, step.lp, step.energy)
     error = energy_error(point.energy, scalars.first_energy)
     diverged = error > MAX_ENERGY_ERROR
     weight = lax.exp(lax.min(-error, MAX_LOG_WEIGHT))
@@ -146,9 +161,11 @@ def _add_point(tree: Tree, dynamics: Dynamics, max_depth: Array, uniform: Array)
 
     scalars = scalars._replace(steps=scalars.steps + 1)
     stack, level, turned = _merge_subtrees(tree.stack, tip.momentum, scalars)
-    depth = scalars.depth + ((level > scalars.depth) & ~diverged).astype(int)
+    depth = scalars.depth + ((level > scalars.depth) & ~diverged & ~is_dropped).astype(int)
     scalars = scalars._replace(
-        outcome=outcome_of(diverged, turned, depth == max_depth),
+        outcome=outcome_of(diverged, turned | is_dropped, depth == max_depth),
+        extra_steps=scalars.extra_steps + step.total - 1,
+        tip_energy=step.energy,
         depth=depth,
         new_weight=new_weight,
         acceptance=scalars.acceptance + lax.min(weight, 1.0),

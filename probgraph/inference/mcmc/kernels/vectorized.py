@@ -38,6 +38,7 @@ class ChunkParameters(NamedTuple):
     is_warmup: Any
     adapting: Any  # 1 if the step sizes adapt, or else 0
     target_accept: Any
+    tolerance: Any  # see `halving`
 
 
 class StepSize(NamedTuple):

@@ -11,11 +11,13 @@ import pytest
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.runtime import xla
+from probgraph.inference.mcmc import vectorized_sampler
 from probgraph.inference.mcmc.backends.vectorized import VectorizedChains, extend_budget
 from probgraph.inference.mcmc.kernels import chunk
 from probgraph.inference.mcmc.kernels.hamiltonian import DIVERGED, DrawStats
 from probgraph.inference.mcmc.kernels.metric import Metric
 from probgraph.inference.mcmc.kernels.vectorized import random_numbers
+from probgraph.inference.mcmc.state import DrawPlan
 from probgraph.inference.results import recording
 from probgraph.inference.target import target_of
 from probgraph.ppl.density.joint import Density
@@ -35,20 +37,28 @@ def banana():
     return m
 
 
-@pytest.mark.quick_for("diverging")
-@pytest.mark.parametrize(("step", "event"), [(0.25, "diverging"), (0.1, "reached_max_treedepth")])
-def test_both_nuts_kernels_make_the_same_draws_from_the_same_random_numbers(step, event):
+@pytest.mark.quick_for("halved")
+@pytest.mark.parametrize(
+    ("step", "event"), [(0.25, "diverging"), (0.1, "reached_max_treedepth"), (0.3, "halved")]
+)
+def test_both_nuts_kernels_make_the_same_draws_from_the_same_random_numbers(
+    step, event, monkeypatch
+):
+    tolerance = 0.5 if event == "halved" else np.inf
+    plan = DrawPlan(DEPTH, tolerance=tolerance)
+    monkeypatch.setattr(vectorized_sampler, "sampling_plan", lambda *_: plan)
     start = np.array([3.0, 4.5])
     idata = unchecked(banana(), 20, step_size=step, init={"x": start}, **PLAIN)
     positions, stats = idata["posterior"]["x"].values, idata["sample_stats"]
-    assert stats[event].any()
+    halved = stats["n_steps"] >= 2 ** stats["tree_depth"]
+    assert (halved if event == "halved" else stats[event]).any()
     assert len(np.unique(stats["n_steps"])) > 15
 
     @jax.jit
     def noise(key, number):
         chain = types.SimpleNamespace(key=key, draws=number, scale=start)
         of_step = functools.partial(random_numbers, chain, types.SimpleNamespace(first_draw=0))
-        return jax.vmap(of_step)(np.arange(2**DEPTH))
+        return jax.vmap(of_step)(np.arange(512))
 
     target = target_of(Density(banana()))
     threaded = chunk.HamiltonianKernel(target, DEPTH, "unit")
@@ -61,7 +71,7 @@ def test_both_nuts_kernels_make_the_same_draws_from_the_same_random_numbers(step
             x = positions[chain, draw - 1] if draw else start
             lp, gradient = evaluate(x, target.data)
             before = threaded.state_at(x, gradient, lp).with_controls(
-                chunk.Cursor(0, 0, 0, 0, 0), chunk.Controls(1, 2**DEPTH, DEPTH, step, 0, 0, 0)
+                chunk.Cursor(0, 0, 0, 0, 0), chunk.Controls(1, 512, DEPTH, step, 0, 0, 0, tolerance)
             )
             momenta, rows = map(np.asarray, noise(keys[chain], draw))
             momenta, uniforms = np.resize(momenta, (512, 2)), np.resize(rows, chunk.UNIFORMS_SHAPE)
