@@ -21,6 +21,7 @@ Labels = tuple[int, ...]
 # XLA hands a product of two matrices to a library. A call takes as long as this many
 # multiplications, and stops the loop around it from being one kernel.
 _MAX_INLINE_PRODUCTS = 4000
+_MAX_SERIAL_PRODUCTS = 2 * 10**6  # beyond this, the library's speed pays for a split kernel
 _ROWS_PER_PASS = 8  # few enough that LLVM unrolls the sum over them
 
 
@@ -45,16 +46,27 @@ class Contract(Op):
 
     def lower(self, node: Node, *args: Any) -> Any:
         lengths = dict(zip(self.left + self.right, args[0].shape + args[1].shape))
-        is_small = 0 < math.prod(lengths.values()) <= _MAX_INLINE_PRODUCTS
-        if is_small and len(self.out) > 1 and node.dtype.kind == "f":
+        products = math.prod(lengths.values())
+        if not products or node.dtype.kind != "f":
+            return self._by_library(*args)
+        if products <= _MAX_INLINE_PRODUCTS and len(self.out) > 1:
             return self._inline(lengths, *args)
-        (_, vector), (labels, matrix) = sorted(
-            zip((self.left, self.right), args), key=lambda side: len(side[0])
-        )
-        is_matvec = (vector.ndim, matrix.ndim, len(self.out)) == (1, 2, 1) and matrix.size > 0
-        if is_matvec and node.dtype.kind == "f" and xla.is_serial():
-            return serial_matvec(matrix, vector, transpose=labels[1] in self.out)
+        sides = sorted(zip((self.left, self.right), args), key=lambda side: side[1].ndim)
+        (own, a), (other, b) = sides
+        is_plain = b.ndim == 2 and len(set(own) & set(other)) == 1 and len(self.out) == a.ndim
+        if is_plain and xla.is_serial() and (a.ndim == 1 or products <= _MAX_SERIAL_PRODUCTS):
+            return self._by_rows(own, a, other, b)
         return self._by_library(*args)
+
+    def _by_rows(self, own: Labels, a: Any, other: Labels, b: Any) -> Any:
+        """The product of a vector or a matrix with the matrix `b`, within one serial kernel."""
+        if a.ndim == 1:
+            return serial_matvec(b, a, transpose=other[1] in self.out)
+        if b.shape[0] > b.shape[1]:  # SIMD code runs along the last axis
+            other, b = other[::-1], b.T
+        own, a = (own, a) if own[0] in self.out else (own[::-1], a.T)
+        rows = lax.map(lambda row: serial_matvec(b, row, transpose=other[1] in self.out), a)
+        return rows if own[0] == self.out[0] else rows.T
 
     def _inline(self, lengths: dict[int, int], *args: Any) -> Any:
         """As products and sums, which XLA fuses with their neighbours."""

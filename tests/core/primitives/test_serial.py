@@ -15,6 +15,8 @@ def test_products_and_crowded_sums_match_numpy():
 
     def results(xp, x, sum_at):
         products = [(a @ x[: a.shape[1]], x[: len(a)] @ a) for a in matrices]
+        a, b = matrices[1], x[:75, None] * matrices[2]
+        products += [(b.T @ b, a @ b[:7]), (xp.einsum("ji,kj->ki", a, b[:40].T), b @ b.T)]
         return [*(y for pair in products for y in pair), sum_at(groups, x), xp.exp(x)[groups]]
 
     outputs = results(pg, x, lambda key, x: pg.zeros(3).at[key].add(x))
@@ -27,4 +29,4 @@ def test_products_and_crowded_sums_match_numpy():
     expected = [*results(np, values, np.bincount), np.bincount(groups[:-3], values[:-3])]
     assert " dot(" not in run.as_text()
     for ours, right in zip(found, expected, strict=True):
-        assert_allclose(ours, right, 1e-12)
+        assert_allclose(ours, right, 1e-12, 1e-12)

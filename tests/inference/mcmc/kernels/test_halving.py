@@ -1,4 +1,4 @@
-"""Halving steps keeps the draws exact, reaches a funnel's neck, and leaves easy posteriors alone."""
+"""Halving keeps the draws exact, reaches a funnel's neck, and leaves easy posteriors alone."""
 
 import functools
 
