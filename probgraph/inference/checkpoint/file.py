@@ -25,7 +25,7 @@ from probgraph.ppl.density.joint import RULES, Density
 
 Evaluate = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
-KIND, VERSION = "sampler checkpoint", 3
+KIND, VERSION = "sampler checkpoint", 4
 
 # The pause between writes is a share of the time so far, within these bounds.
 MIN_PAUSE, MAX_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.1

@@ -116,8 +116,18 @@ _STATES = {
 
 def migrate(contents: dict[str, Any], version: int) -> dict[str, Any]:
     """The `contents` of a file of this `version`, arrays included, in the present version."""
-    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+    for step in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
         contents = step(contents)
+    return contents
+
+
+def _from_version_3(contents: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 halved no steps, so its statistics lack the column that counts those."""
+    state, sampler = contents["state"], contents["settings"]["sampler"]
+    if state is not None and sampler not in ("particle_mcmc", "nested"):
+        for draws in filter(None, (chain["draws"] for chain in state.get("chains", [state]))):
+            table = draws["statistics"]
+            draws["statistics"] = np.insert(table, table.shape[-1], 0, axis=-1)
     return contents
 
 

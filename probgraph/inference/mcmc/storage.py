@@ -21,28 +21,14 @@ from probgraph.inference.mcmc.backends.vectorized import (
     metrics_of,
     shared_metric,
 )
-from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
 from probgraph.inference.mcmc.kernels.yeo_johnson import YeoJohnson
 from probgraph.inference.mcmc.state import AdaptedState, Mode, Survey, WarmupState
 
-
-class _Statistics(Schema):
-    """A table of `DrawStats`. A file from before steps were halved lacks the last column."""
-
-    def decode(self, stored: Any) -> np.ndarray:
-        missing = len(DrawStats._fields) - stored.shape[-1]
-        return np.pad(stored, [(0, 0)] * (stored.ndim - 1) + [(0, missing)])
-
-
-STATISTICS = _Statistics()
 METRIC = Record(Metric, scale="scale", directions="directions", stretch="stretch")
 _YEO_JOHNSON = Nullable(Record(YeoJohnson, centre="centre", width="width", skew="skew"))
 _DRAWS = Record(
-    dict,
-    positions="positions",
-    whitened_gradients="whitened_gradients",
-    statistics=("table", STATISTICS),
+    dict, positions="positions", whitened_gradients="whitened_gradients", statistics="table"
 )
 _WINDOW = Record(DrawsAndGradients, positions="positions", gradients="gradients")
 _TUNED_CHAINS = Record(
@@ -173,9 +159,7 @@ _VECTORIZED_CHAINS = _VectorizedState(
     centring="centring",
     yeo_johnson=("transform", _YEO_JOHNSON),
 )
-_VECTORIZED_DRAWS = Record(
-    dict, counts="counts", positions="positions", statistics=("table", STATISTICS)
-)
+_VECTORIZED_DRAWS = Record(dict, counts="counts", positions="positions", statistics="table")
 VECTORIZED = Record(
     dict,
     warmup=("warmup", _warmup(_VECTORIZED_CHAINS)),

@@ -6,7 +6,7 @@ They are the file format, and are documented in docs/inference/checkpoints.md.
 from __future__ import annotations
 
 from probgraph.inference.checkpoint.schema import Many, Record
-from probgraph.inference.mcmc.storage import METRIC, STATISTICS, threaded_chains
+from probgraph.inference.mcmc.storage import METRIC, threaded_chains
 from probgraph.inference.tempering.chain import Snapshot, Warmup
 from probgraph.inference.tempering.kernel import Ladder, Rungs
 from probgraph.inference.tempering.peaks import Peak
@@ -43,7 +43,7 @@ TEMPERING = threaded_chains(
     Record(
         dict,
         positions="positions",
-        statistics=("table", STATISTICS),
+        statistics="table",
         log_likelihoods="log_likelihoods",
         counts="counts",
         moves="moves",

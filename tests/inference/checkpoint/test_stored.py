@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import probgraph as pg
+from probgraph import distributions as dist
 from tests.inference.checkpoint import cases
 
 FOLDER = cases.STORED / "v1"
@@ -122,3 +123,23 @@ def test_files_of_version_3_keep_their_modes_and_go_on(method, tmp_path):
         np.testing.assert_allclose(found[key], values, 1e-9, err_msg=key)
     positive = run("early", 150)["posterior"]["root"].values > 0
     assert abs(positive.mean() - 0.622) < 4 * np.sqrt(0.25 / positive.size)
+
+
+def run_version_4(path, draws):
+    m = pg.Model()
+    v, x = m.latent("v", dist.Normal(0, 3)), m.latent("x", dist.Flat())
+    m.factor("funnel", dist.Logistic(0, pg.exp(v / 2)).log_prob(x))
+    return cases.run("nuts", m, checkpoint=path, chains=2, draws=draws, mode_starts=0)
+
+
+@pytest.mark.slow(optimised=False)
+def test_a_file_of_version_4_keeps_its_halved_steps_and_goes_on(tmp_path):
+    folder = shutil.copytree(cases.STORED / "v4", tmp_path / "v4")
+    stored = run_version_4(folder / "nuts-finished.npz", 100)
+    stats, found = stored["sample_stats"], last_values(stored)
+    assert (stats["n_steps"] >= 2 ** stats["tree_depth"]).any()
+    for key, values in json.loads((folder / "expected.json").read_text()).items():
+        np.testing.assert_allclose(found[key], values, 1e-9, err_msg=key)
+    longer = run_version_4(folder / "nuts-finished.npz", 150)["posterior"]["v"].values
+    np.testing.assert_allclose(longer[:, :100], stored["posterior"]["v"].values, 1e-12)
+    assert longer.shape == (2, 150)
