@@ -13,12 +13,16 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.casting import threshold
 from probgraph.core.primitives.custom_gradient import with_gradient
-from probgraph.core.primitives.identity import RequireAccuracy
-from probgraph.core.primitives.linalg.roots import GramRoot
+from probgraph.core.primitives.identity import RequireAccuracy, require
+from probgraph.core.primitives.linalg.roots import GramRoot, SemidefiniteRoot
+from probgraph.core.primitives.linalg.small_matrices import MAX_SIDE
+from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.continuous.normal import standard_log_prob
 from probgraph.distributions.multivariate.normal import observed_covariance
 from probgraph.distributions.numerics.triangular import (
@@ -33,6 +37,23 @@ from probgraph.distributions.numerics.triangular import (
     times,
 )
 
+# The axes of each parameter: z is the length of a state, and y that of an observation.
+AXES = {
+    "transition_matrix": "zz",
+    "transition_covariance": "zz",
+    "observation_matrix": "yz",
+    "observation_covariance": "yy",
+    "initial_mean": "z",
+    "initial_covariance": "zz",
+    "transition_offset": "z",
+    "observation_offset": "y",
+}
+RANKS = {name: len(axes) for name, axes in AXES.items()}
+
+_CERTAIN = (
+    "in LinearGaussianStateSpace, an observation has a variance of zero given the earlier "
+    "ones: mark it as missing, or add to observation_covariance"
+)
 _LOST = (
     "the derivative in a transition or observation matrix would be lost to rounding: make "
     "initial_covariance smaller, or compute in float64"
@@ -84,8 +105,53 @@ class Update(NamedTuple):
     is_degenerate: Node
 
 
-# Like `pg.loop`, but it calls step(carry, the system at t, rows[t]).
-OverTime = Callable[..., tuple[Any, Any]]
+class Parameters(NamedTuple):
+    """The model at all steps.
+
+    Attributes:
+        arrays: Each of `AXES`, by name.
+        varying: The names of those that have an axis of time before their own axes.
+        num_steps: The length of that axis.
+        entries: Where the transition matrix may be other than zero, or None for anywhere.
+    """
+
+    arrays: dict[str, Node]
+    varying: tuple[str, ...]
+    num_steps: Any
+    entries: np.ndarray | None
+
+    def over_time(
+        self, step: Callable[..., Any], start: Any, rows: Any, reverse: bool = False
+    ) -> tuple[Any, Any]:
+        """Like `pg.loop`, but it calls step(carry, the system at t, rows[t])."""
+        varying = {x: pg.moveaxis(self.arrays[x], -1 - RANKS[x], 0) for x in self.varying}
+        fixed = {x: y for x, y in self.arrays.items() if x in System._fields and x not in varying}
+        for part in "transition", "observation":
+            group = fixed if f"{part}_covariance" in fixed else varying
+            group[f"{part}_root"] = SemidefiniteRoot()(group[f"{part}_covariance"])
+
+        def one_step(carry: Any, row: Any) -> Any:
+            return step(carry, System(**fixed | row[0]), row[1])
+
+        return pg.loop(one_step, start, (varying, rows), self.num_steps, reverse)
+
+    def by_step(self, name: str, series: Node) -> Node:
+        """A parameter, laid out to broadcast against the time and batch axes of some vectors."""
+        x, rank = self.arrays[name], RANKS[name]
+        if name not in self.varying:
+            return x
+        return pg.moveaxis(x[(None,) * (series.ndim - 1 + rank - x.ndim)], -1 - rank, 0)
+
+    def first(self, batch: Shape, dtype: Any) -> tuple[Moments, Node]:
+        """The first state of each member of a batch, and a root of its covariance."""
+        mean, covariance = self.arrays["initial_mean"], self.arrays["initial_covariance"]
+        size, root = mean.shape[-1], SemidefiniteRoot()(covariance)
+        covariance, root = (pg.full((*batch, size, size), x, dtype) for x in (covariance, root))
+        return Moments(pg.full((*batch, size), mean, dtype), covariance), root
+
+    def without_means(self) -> Parameters:
+        means = {x: pg.zeros_like(y) for x, y in self.arrays.items() if RANKS[x] == 1}
+        return self._replace(arrays=self.arrays | means)
 
 
 def innovation_log_prob(factor: Node, whitened: Node, observed: Node) -> Node:
@@ -170,14 +236,26 @@ def _propagate(matrix: Node, covariance: Node, noise: Node) -> Node:
 
     def vjp(g: Node, _: Node, m: Node, p: Node, q: Node) -> list[Node]:
         g = (g + g.mT) / 2
-        half, axes = g @ (m @ p), (-2, -1)
-        error = pg.sum(pg.abs(g) @ pg.abs(m @ p), axes)
-        size = pg.sum(pg.abs(half), axes) + pg.sum(pg.abs(g * q), axes)
-        is_lost = threshold(lambda limits: limits.eps**0.75, g.dtype) * error > size
-        return [RequireAccuracy(_LOST)(2 * half, ~pg.any(is_lost)), sandwich(m.mT, g), g]
+        return [2 * accurate_product(g, m @ p, g * q), sandwich(m.mT, g), g]
 
     value = pg.stop_gradient(sandwich(matrix, covariance) + noise)
     return with_gradient(value, [matrix, covariance, noise], vjp)
+
+
+def product_in_step(a: Node, b: Node) -> Node:
+    """A B. If small it is plain arithmetic, since a library is slower on all steps at once."""
+    if (b.type.shape[-1] or math.inf) > MAX_SIDE:
+        return a @ b
+    return pg.sum(a.mT[..., None] * b[..., None, :], -3)
+
+
+def accurate_product(a: Node, b: Node, others: Node) -> Node:
+    """A B in a derivative. It fails a check if its rounding would show beside it and `others`."""
+    product, axes = product_in_step(a, b), (-2, -1)
+    error = pg.sum(pg.abs(a) @ pg.abs(b), axes)
+    size = pg.sum(pg.abs(product), axes) + pg.sum(pg.abs(others), axes)
+    is_lost = threshold(lambda limits: limits.eps**0.75, a.dtype) * error > size
+    return RequireAccuracy(_LOST)(product, ~pg.any(is_lost))
 
 
 def predict(state: Moments, system: System) -> Moments:
@@ -197,9 +275,10 @@ def observation(state: Moments, system: System) -> Moments:
 
 
 def forward(
-    over_time: OverTime, first: Moments, root: Node, y: Node, observed: Node, *, linked: bool
+    parameters: Parameters, y: Node, observed: Node, *, linked: bool
 ) -> tuple[Update, Node]:
-    """Each step's update, and the log density of the series. `root` is that of the first state."""
+    """Each step's update, and the log density of the series."""
+    first, root = parameters.first(y.shape[1:-1], y.dtype)
 
     def step(carry: tuple[Moments, Node], system: System, row: tuple[Node, Node]) -> Any:
         current = update(*carry, system, *row, linked=linked)
@@ -213,8 +292,40 @@ def forward(
         return carry, (current, pg.where(current.is_degenerate, -math.inf, log_prob))
 
     spread = pg.stop_gradient(pg.concatenate([pg.zeros_like(root), root], -1))
-    _, (updates, log_probs) = over_time(step, (first, spread), (y, observed))
+    _, (updates, log_probs) = parameters.over_time(step, (first, spread), (y, observed))
     return updates, pg.sum(log_probs, 0)
+
+
+def checked_updates(
+    parameters: Parameters, y: Node, observed: Node, *, linked: bool = False
+) -> Update:
+    """The filter's steps, which are an error if they condition on something certain."""
+    updates, _ = forward(parameters, y, observed, linked=linked)
+    parts = (require_uncertain(x, updates.is_degenerate) for x in (*updates.state, updates.root))
+    mean, covariance, root = parts
+    return updates._replace(state=Moments(mean, covariance), root=root)
+
+
+def require_uncertain(x: Node, is_degenerate: Node) -> Node:
+    return require(x, ~pg.any(is_degenerate), _CERTAIN)
+
+
+def score_and_precision(parameters: Parameters, y: Node, observed: Node) -> Pair:
+    """From the smoothing errors and their variances (de Jong 1989)."""
+
+    def step(later: Pair, system: System, current: Update) -> tuple[Pair, Pair]:
+        back = system.transition_matrix.mT
+        whitening = solve(current.factor, identity_like(current.factor))
+        score, information = times(back, later[0]), sandwich(back, later[1])
+        errors = times(whitening.mT, current.whitened) - times(current.gain.mT, score)
+        precision = diagonal(gram(whitening.mT) + sandwich(current.gain.mT, information))
+        kept = identity_like(information) - current.gain @ current.design
+        information = gram((whitening @ current.design).mT) + sandwich(kept.mT, information)
+        return (score + times(current.design.mT, errors), information), (-errors, precision)
+
+    updates = checked_updates(parameters, y, observed)
+    last = tuple(pg.zeros(x.shape[1:]) for x in updates.state)
+    return parameters.over_time(step, last, updates, reverse=True)[1]
 
 
 _VAGUE = 100  # a variance that smoothing shrinks by more than this cancels in P - P N P
@@ -244,7 +355,7 @@ class _Later(NamedTuple):
     plain: Node
 
 
-def backward(over_time: OverTime, updates: Update) -> tuple[Moments, Node]:
+def smooth(parameters: Parameters, y: Node, observed: Node) -> tuple[Moments, Node]:
     """The smoother: each state given the whole series, and the mean of each observation.
 
     It works on the filter's whitened states. Each is an orthogonal mix of the next innovation, the
@@ -252,9 +363,20 @@ def backward(over_time: OverTime, updates: Update) -> tuple[Moments, Node]:
     squares, with nothing inverted or subtracted. As in the filter, derivatives follow recursions in
     the covariances themselves.
     """
+    updates = checked_updates(parameters, y, observed, linked=True)
     vector, matrix = (pg.zeros(x.shape[1:], x.dtype) for x in updates.state)
     start = _Later(vector, matrix + identity_like(matrix), vector, matrix, matrix, matrix)
-    return over_time(_step, start, updates, reverse=True)[1]
+    return parameters.over_time(_step, start, updates, reverse=True)[1]
+
+
+def smoothed_means(parameters: Parameters, y: Node, observed: Node) -> Pair:
+    """The means of the states and of the observations, given the observed entries."""
+    states, expected = smooth(parameters, y, observed)
+    return states.mean, expected
+
+
+def log_prob(parameters: Parameters, y: Node, observed: Node) -> Node:
+    return forward(parameters, y, observed, linked=False)[1]
 
 
 def _step(later: _Later, system: System, current: Update) -> tuple[_Later, Any]:
@@ -263,8 +385,8 @@ def _step(later: _Later, system: System, current: Update) -> tuple[_Later, Any]:
     score, information = times(back, later.score), sandwich(back, later.information)
     plain = _plain_covariance(later, system, current, smoothed)
     state = Moments(
-        _with_derivatives_of(mean + times(covariance, score), mean + times(root, later.mean)),
-        _with_derivatives_of(plain, smoothed, _is_accurate(plain, smoothed, covariance, system)),
+        with_derivatives_of(mean + times(covariance, score), mean + times(root, later.mean)),
+        with_derivatives_of(plain, smoothed, _is_accurate(plain, smoothed, covariance, system)),
     )
     # The mean of the observation's noise is R times these.
     weights = solve_vector(factor, whitened, transposed=True) - times(gain.mT, score)
@@ -313,7 +435,7 @@ def _plain_covariance(later: _Later, system: System, current: Update, smoothed: 
 
     kept = identity_like(p) - gain @ f
     shared = pg.where(is_used, 0, cross - gain @ root) @ root.mT
-    shared = _with_derivatives_of(
+    shared = with_derivatives_of(
         kept @ p @ f.mT - gain @ q, shared
     )  # Cov(w, z'), before the later data
     # Those data multiply it by I - N P', which one step of iterative refinement makes accurate.
@@ -321,7 +443,7 @@ def _plain_covariance(later: _Later, system: System, current: Update, smoothed: 
     residual = pg.where(is_used.mT, solve(factor, later.covariance - predicted @ shrink), 0)
     mixed = (
         shared
-        @ _with_derivatives_of(shrink, shrink + solve(factor, residual, transposed=True))
+        @ with_derivatives_of(shrink, shrink + solve(factor, residual, transposed=True))
         @ gain.mT
     )
     own = sandwich(kept, p) + sandwich(gain, q) - sandwich(shared, later.information)
@@ -338,7 +460,7 @@ def _is_accurate(plain: Node, smoothed: Node, filtered: Node, system: System) ->
     return pg.all(error <= share * size[..., None] * size[..., None, :])
 
 
-def _with_derivatives_of(plain: Node, accurate: Node, is_accurate: Any = True) -> Node:
+def with_derivatives_of(plain: Node, accurate: Node, is_accurate: Any = True) -> Node:
     """The accurate value, with the derivatives of a plain formula for it."""
     value, check = pg.stop_gradient(accurate), RequireAccuracy(_INACCURATE)
     return with_gradient(value, [plain], lambda g, *_: check(g, pg.asarray(is_accurate)))

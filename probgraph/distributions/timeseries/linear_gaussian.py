@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,39 +11,17 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.graph.node import ArrayLike, Node
 from probgraph.core.primitives.casting import threshold
-from probgraph.core.primitives.identity import require
-from probgraph.core.primitives.linalg.roots import SemidefiniteRoot
 from probgraph.core.primitives.random import Keys
 from probgraph.distributions import constraints
 from probgraph.distributions.base.distribution import Pair, Shape
 from probgraph.distributions.base.parameters import Parameter
-from probgraph.distributions.constraints import real, real_matrix
+from probgraph.distributions.constraints import real, real_matrix, real_vector
 from probgraph.distributions.numerics import variates
-from probgraph.distributions.numerics.triangular import (
-    cholesky,
-    diagonal,
-    gram,
-    identity_like,
-    sandwich,
-    solve,
-    times,
-)
-from probgraph.distributions.timeseries import kalman
-from probgraph.distributions.timeseries import kalman as smoother
+from probgraph.distributions.numerics.triangular import cholesky, diagonal, identity_like, times
+from probgraph.distributions.timeseries import kalman, scalar_kalman
 from probgraph.distributions.timeseries.base import StateSpace, without_gaps
-from probgraph.distributions.timeseries.kalman import Moments, System, Update
-
-# The axes of each parameter: z is the length of a state, and y that of an observation.
-_AXES = {
-    "transition_matrix": "zz",
-    "transition_covariance": "zz",
-    "observation_matrix": "yz",
-    "observation_covariance": "yy",
-    "initial_mean": "z",
-    "initial_covariance": "zz",
-    "transition_offset": "z",
-    "observation_offset": "y",
-}
+from probgraph.distributions.timeseries.kalman import AXES, Moments, Parameters, System
+from probgraph.distributions.timeseries.transitions import possible_entries
 
 
 def _is_semidefinite(x: Node) -> Node:
@@ -90,7 +69,7 @@ class LinearGaussianStateSpace(StateSpace):
     transition_offset = Parameter(real)
     observation_offset = Parameter(real)
     support = real_matrix
-    _ranks = {name: len(axes) for name, axes in _AXES.items()}  # noqa: RUF012
+    _ranks = kalman.RANKS
 
     def __init__(
         self,
@@ -119,13 +98,13 @@ class LinearGaussianStateSpace(StateSpace):
         )
 
     def _event_shape(self) -> Shape:
-        for name in _AXES:
+        for name in AXES:
             self._parameter(name)  # which checks its shape
         return self.num_steps, self.observation_matrix.shape[-2]
 
     def _parameter(self, name: str) -> Node:
         lengths = dict(zip("yz", self.observation_matrix.shape[-2:]))
-        x, own = self.parameters[name], tuple(lengths[axis] for axis in _AXES[name])
+        x, own = self.parameters[name], tuple(lengths[axis] for axis in AXES[name])
         x = x if x.ndim else pg.broadcast_to(x, own)
         x = pg.astype(self._check_shape(name, x, x.shape, own), self._dtype)
         return (x + x.mT) / 2 if name.endswith("covariance") else x
@@ -134,11 +113,13 @@ class LinearGaussianStateSpace(StateSpace):
 
     def filter(self, value: ArrayLike) -> Moments:
         """The `mean` (..., num_steps, n) and the `covariance` of z[t], given y[0], ..., y[t]."""
-        return self._by_series(self._updates(*self._with_gaps(*without_gaps(value))).state)
+        given = self._by_step(*self._with_gaps(*without_gaps(value)))
+        return self._by_series(kalman.checked_updates(self._all_steps, *given).state)
 
     def smooth(self, value: ArrayLike) -> Moments:
         """The `mean` (..., num_steps, n) and the `covariance` of z[t], given all of y."""
-        return self._by_series(self._smooth(*self._with_gaps(*without_gaps(value)))[0])
+        given = self._by_step(*self._with_gaps(*without_gaps(value)))
+        return self._by_series(kalman.smooth(self._all_steps, *given)[0])
 
     def _by_series(self, states: Moments) -> Moments:
         mean, covariance = map(self._if_valid, states)
@@ -146,79 +127,35 @@ class LinearGaussianStateSpace(StateSpace):
 
     # The recursions
 
-    def _over_time(self, step: Any, start: Any, rows: Any, reverse: bool = False) -> Any:
-        given = {name: self._parameter(name) for name in _AXES if not name.startswith("initial")}
-        varying = {
-            name: pg.moveaxis(given[name], -1 - self._ranks[name], 0) for name in self.time_varying
-        }
-        fixed = {name: x for name, x in given.items() if name not in varying}
-        for part in "transition", "observation":
-            group = fixed if f"{part}_covariance" in fixed else varying
-            group[f"{part}_root"] = SemidefiniteRoot()(group[f"{part}_covariance"])
-
-        def one_step(carry: Any, row: Any) -> Any:
-            return step(carry, System(**fixed | row[0]), row[1])
-
-        return pg.loop(one_step, start, (varying, rows), self.num_steps, reverse)
+    @property
+    def _all_steps(self) -> Parameters:
+        arrays = {name: self._parameter(name) for name in AXES}
+        entries = possible_entries(arrays["transition_matrix"])
+        return Parameters(arrays, self.time_varying, self.num_steps, entries)
 
     @property
-    def _first_root(self) -> Node:
-        return SemidefiniteRoot()(self._parameter("initial_covariance"))
+    def _recursions(self) -> ModuleType:
+        return scalar_kalman if self.observation_matrix.type.shape[-2] == 1 else kalman
 
-    def _first(self, batch: Shape) -> Moments:
-        mean, covariance = map(self._parameter, ("initial_mean", "initial_covariance"))
-        size = self.observation_matrix.shape[-1]
-        return Moments(
-            pg.broadcast_to(mean, (*batch, size)), pg.broadcast_to(covariance, (*batch, size, size))
-        )
+    def _by_step(self, *values: Node) -> list[Node]:
+        """Values as the recursions take them, of shape (num_steps, ..., m)."""
+        return [pg.moveaxis(x, -2, 0) for x in values]
 
-    def _forward(self, x: Node, observed: Node, linked: bool = False) -> tuple[kalman.Update, Node]:
-        first = Moments(*(pg.astype(a, x.dtype) for a in self._first(self._batch_of(x))))
-        root = pg.broadcast_to(pg.astype(self._first_root, x.dtype), first.covariance.shape)
-        rows = (pg.moveaxis(a, -2, 0) for a in (x, observed))
-        return kalman.forward(self._over_time, first, root, *rows, linked=linked)
-
-    def _updates(self, x: Node, observed: Node, linked: bool = False) -> kalman.Update:
-        """The filter's steps, which are an error if they condition on something certain."""
-        updates, _ = self._forward(x, observed, linked)
-        message = (
-            "in LinearGaussianStateSpace, an observation has a variance of zero given the earlier "
-            "ones: mark it as missing, or add to observation_covariance"
-        )
-        is_valid = ~pg.any(updates.is_degenerate)
-        state = Moments(*(require(a, is_valid, message) for a in updates.state))
-        return updates._replace(state=state, root=require(updates.root, is_valid, message))
-
-    def _smooth(self, x: Node, observed: Node) -> tuple[Moments, Node]:
-        return smoother.backward(self._over_time, self._updates(x, observed, linked=True))
+    def _from_steps(self, steps: Node) -> Node:
+        return pg.moveaxis(steps, 0, -2)
 
     def _log_prob_observed(self, x: Node, observed: Node) -> Node:
-        return self._forward(x, observed)[1]
+        return self._recursions.log_prob(self._all_steps, *self._by_step(x, observed))
 
     def _score_and_precision(self, x: Node, observed: np.ndarray) -> Pair:
-        """From the smoothing errors and their variances (de Jong 1989)."""
-
-        def step(later: Pair, system: System, current: Update) -> tuple[Pair, Pair]:
-            back, whitening = (
-                system.transition_matrix.mT,
-                solve(current.factor, identity_like(current.factor)),
-            )
-            score, information = times(back, later[0]), sandwich(back, later[1])
-            errors = times(whitening.mT, current.whitened) - times(current.gain.mT, score)
-            precision = diagonal(gram(whitening.mT) + sandwich(current.gain.mT, information))
-            kept = identity_like(information) - current.gain @ current.design
-            information = gram((whitening @ current.design).mT) + sandwich(kept.mT, information)
-            return (score + times(current.design.mT, errors), information), (-errors, precision)
-
-        updates = self._updates(*self._with_gaps(x, observed))
-        last = tuple(pg.zeros(a.shape[1:]) for a in updates.state)
-        _, (score, precision) = self._over_time(step, last, updates, reverse=True)
-        return pg.moveaxis(score, 0, -2), pg.moveaxis(precision, 0, -2)
+        given = self._by_step(*self._with_gaps(x, observed))
+        score, precision = self._recursions.score_and_precision(self._all_steps, *given)
+        return self._from_steps(score), self._from_steps(precision)
 
     # Draws and moments
 
     def _simulate(self, rng: Keys, batch: Shape) -> Pair:
-        """A path of states, and its observations."""
+        """A path of states, and its observations, with time as their first axis."""
 
         def draw(mean: Node, root: Node) -> Node:
             return mean + times(root, variates.normal(rng, (*batch, root.shape[-1]), self._dtype))
@@ -229,34 +166,50 @@ class LinearGaussianStateSpace(StateSpace):
             y = draw(seen.mean, system.observation_root)
             return draw(later.mean, system.transition_root), (z, y)
 
-        start = draw(self._first(batch).mean, self._first_root)
-        _, (states, series) = self._over_time(step, start, None)
-        return pg.moveaxis(states, 0, -2), pg.moveaxis(series, 0, -2)
+        parameters = self._all_steps
+        first, root = parameters.first(self.batch_shape, self._dtype)
+        return parameters.over_time(step, draw(first.mean, root), None)[1]
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
-        return self._simulate(rng, shape)[1]
+        return self._from_steps(self._simulate(rng, shape)[1])
 
     def _draw_conditional(self, rng: Keys, x: Node, observed: Node) -> list[Node]:
-        """States and observations given x: an unconditional draw, shifted by smoothed means."""
-        free = self._simulate(rng, self._batch_of(x))
-        states, expected = self._smooth(pg.stack([x, free[1]]), pg.stack([observed] * 2))
-        shifts = (means[:, 0] - means[:, 1] for means in (states.mean, expected))
-        return [draw + pg.moveaxis(shift, 0, -2) for draw, shift in zip(free, shifts)]
+        """States and observations given x: a free draw, shifted (Durbin and Koopman 2002)."""
+        free, (y, mask) = self._simulate(rng, self._batch_of(x)), self._by_step(x, observed)
+        shifts = self._recursions.smoothed_means(self._all_steps.without_means(), y - free[1], mask)
+        return [draw + shift for draw, shift in zip(free, shifts)]
 
     def _sample_states(self, rng: Keys, x: Node, observed: Node) -> Node:
-        return self._draw_conditional(rng, x, observed)[0]
+        return pg.moveaxis(self._draw_conditional(rng, x, observed)[0], 0, -2)
 
     def _complete(self, rng: Keys, x: Node, observed: Node) -> Node:
-        return self._draw_conditional(rng, x, observed)[1]
+        return self._from_steps(self._draw_conditional(rng, x, observed)[1])
 
     def _marginals(self) -> Moments:
         def step(state: Moments, system: System, _: None) -> tuple[Moments, Moments]:
             return kalman.predict(state, system), kalman.observation(state, system)
 
-        return self._over_time(step, self._first(self.batch_shape), None)[1]
+        parameters = self._all_steps
+        first, _ = parameters.first(self.batch_shape, self._dtype)
+        return parameters.over_time(step, first, None)[1]
 
     def _mean(self) -> Node:
-        return pg.moveaxis(self._marginals().mean, 0, -2)
+        return self._from_steps(self._marginals().mean)
 
     def _variance(self) -> Node:
-        return pg.moveaxis(diagonal(self._marginals().covariance), 0, -2)
+        return self._from_steps(diagonal(self._marginals().covariance))
+
+
+class ScalarStateSpace(LinearGaussianStateSpace):
+    """A `LinearGaussianStateSpace` with m = 1, whose values have the shape (num_steps,)."""
+
+    support = real_vector
+
+    def _event_shape(self) -> Shape:
+        return super()._event_shape()[:1]
+
+    def _by_step(self, *values: Node) -> list[Node]:
+        return super()._by_step(*(x[..., None] for x in values))
+
+    def _from_steps(self, steps: Node) -> Node:
+        return super()._from_steps(steps)[..., 0]
