@@ -156,19 +156,20 @@ class LinearGaussianStateSpace(StateSpace):
 
     def _simulate(self, rng: Keys, batch: Shape) -> Pair:
         """A path of states, and its observations, with time as their first axis."""
+        parameters, (m, n) = self._all_steps, self.observation_matrix.shape[-2:]
+        # Each draw adds much to the time to compile, so there is one for all the noise.
+        noise = variates.normal(rng, (self.num_steps + 1, *batch, m + n), self._dtype)
 
-        def draw(mean: Node, root: Node) -> Node:
-            return mean + times(root, variates.normal(rng, (*batch, root.shape[-1]), self._dtype))
-
-        def step(z: Node, system: System, _: None) -> tuple[Node, Pair]:
+        def step(z: Node, system: System, own: Node) -> tuple[Node, Pair]:
             known = Moments(z, pg.zeros((z.shape[-1],) * 2, z.dtype))
             seen, later = kalman.observation(known, system), kalman.predict(known, system)
-            y = draw(seen.mean, system.observation_root)
-            return draw(later.mean, system.transition_root), (z, y)
+            size = system.observation_root.shape[-1]
+            y = seen.mean + times(system.observation_root, own[..., :size])
+            return later.mean + times(system.transition_root, own[..., size:]), (z, y)
 
-        parameters = self._all_steps
         first, root = parameters.first(self.batch_shape, self._dtype)
-        return parameters.over_time(step, draw(first.mean, root), None)[1]
+        start = first.mean + times(root, noise[0, ..., m:])
+        return parameters.over_time(step, start, noise[1:])[1]
 
     def _sample(self, rng: Keys, shape: Shape) -> Node:
         return self._from_steps(self._simulate(rng, shape)[1])

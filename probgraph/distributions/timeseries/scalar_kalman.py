@@ -181,7 +181,9 @@ def _forward(
     h, f = (parameters.by_step(f"{x}_matrix", y) for x in ("observation", "transition"))
     in_s = pg.where(observed, times(pg.square(h), sizes), 0)[..., 0]
     in_next = pg.sum(pg.square(f) * sizes[..., None, :], -1)[:-1]
-    is_accurate = pg.all((in_s < limit(_CANCELLATION) * s) & (steps.variance < limit(vagueness) * s))
+    is_accurate = pg.all(
+        (in_s < limit(_CANCELLATION) * s) & (steps.variance < limit(vagueness) * s)
+    )
     is_accurate &= pg.all(in_next <= limit(_CANCELLATION) * sizes[1:])
     return steps, is_accurate
 

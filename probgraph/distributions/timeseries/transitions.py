@@ -72,7 +72,7 @@ class Transition(NamedTuple):
     entries: np.ndarray | None
 
     @property
-    def mT(self) -> Transition:  # noqa: N802
+    def mT(self) -> Transition:
         return Transition(self.matrix.mT, None if self.entries is None else self.entries.T)
 
     def __matmul__(self, x: Node) -> Node:

@@ -190,7 +190,7 @@ def _dataset(
         variables[name] = (axes, array)
         for dim, length in zip(axes, array.shape):
             index = coords.get(dim, np.arange(length))
-            indexes[dim] = index if hasattr(index, "dtype") else list(index)
+            indexes[dim] = dim, index if hasattr(index, "dtype") else list(index)
             if len(index) != length:
                 raise ValueError(
                     f"{group} {name!r} has length {length} along {dim!r}, "

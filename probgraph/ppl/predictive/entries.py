@@ -292,7 +292,9 @@ class Timeline(NamedTuple):
         fitted = self.fitted
         step = (fitted[-1] - fitted[0]) / (len(fitted) - 1)
         steps = np.asarray((times - fitted[-1]) / step)
-        calendar = pd.infer_freq(fitted) if fitted.dtype.kind == "M" and len(fitted) > 2 else None
+        calendar = None
+        if fitted.dtype.kind == "M" and len(fitted) > 2:
+            calendar = fitted.freq or pd.infer_freq(fitted)
         if not (calendar or self.is_even):
             return None
         if steps.max() > MAX_SKIPPED_STEPS:
@@ -304,8 +306,9 @@ class Timeline(NamedTuple):
             grid = pd.date_range(fitted[-1], times[steps.argmax()], freq=calendar)
             steps = grid.get_indexer(times)
         if (is_off := (steps < 0.5) | (np.abs(steps - steps.round()) > _ROUNDING * steps)).any():
+            length = getattr(calendar, "freqstr", calendar or step)
             raise UnknownError(
-                f"The fitted steps are {calendar or step} apart, and {times[is_off][0]} is not a "
+                f"The fitted steps are {length} apart, and {times[is_off][0]} is not a "
                 "whole number of them after the last. The model has no step there."
             )
         return steps.round().astype(int)
