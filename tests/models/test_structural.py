@@ -20,6 +20,7 @@ from probgraph.models.state_space import (
     structural,
 )
 from probgraph.models.state_space.steps import on_even_steps
+from tests.blocks import ROOT, blocks, run_by
 
 RNG = np.random.default_rng(0)
 MONTHS = pd.period_range("2020-01", periods=36, freq="M", name="month")
@@ -137,6 +138,29 @@ def test_held_out_years_of_mauna_loa_are_forecast(co2):
     print(f"RMSE {errors[0]:.2f} ppm, baseline {errors[1]:.2f}; 95% band covers {covered:.0%}")
     assert errors[0] < 0.1 * (held_out.iloc[-1] - past.iloc[-1])
     assert covered >= 0.9
+
+
+@pytest.mark.long
+def test_the_manuals_example_recovers_the_effect_of_its_predictor():
+    first, *_ = blocks(ROOT / "docs" / "models" / "state-space.md")
+    exec(first.code + run_by(__file__), names := {})
+    effect = names["idata"]["posterior"]["regression_coefficients"]
+    assert abs(effect.mean() + 5) < 4 * effect.std() < 1
+    assert np.std(names["fitted"].mean(["chain", "draw"])[:150] - names["sales"].to_numpy()) < 1
+    assert names["ahead"].indexes["time"].equals(names["weeks"][150:])
+
+
+@pytest.mark.long
+def test_a_fit_does_not_depend_on_the_units():
+    def summary(unit):
+        m = structural(unit * (Y + 1e6), Level() + Regression(X / unit))
+        names = ["level_scale", "noise_scale", "regression_coefficients"]
+        found = pg.summary(pg.sample(m, chains=2, seed=1, progress=False, var_names=names))
+        powers = np.where(found.index.str.startswith("regression"), 2, 1)
+        return found[["mean", "mcse_mean"]].to_numpy().T / unit**powers
+
+    (small, first), (large, second) = summary(1e-15), summary(1e15)
+    assert np.all(np.abs(small - large) < 4 * np.hypot(first, second))
 
 
 def dates(freq, start="2023-01-01", **options):

@@ -235,7 +235,7 @@ def test_a_model_may_smooth_data_with_gaps_but_not_predict_from_them():
         m.deterministic("residuals", y - d.smooth(y).mean[:, :2])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_model_is_fitted_and_forecast():
     y, m = np.array([[0.3], [np.nan], [1.5], [2.9], [2.2]]), pg.Model()
     drift = m.latent("drift", dist.HalfNormal(1))
