@@ -50,6 +50,7 @@ hydra:
         probgraph                                  SEIR on the 1978 boarding-school outbreak
         probgraph model=sir inference.draws=2000   another model, more draws
         probgraph data=csv data.path=cases.csv data.population=763 data.kind=incidence
+        probgraph model=formula "model.formula=y ~ x + (1 | group)" data.path=table.csv
         probgraph model=custom model.path=mine.py  your own model
         probgraph task=compare task.models=[sir,seir]
         probgraph task=forecast data=csv data.path=cases.csv data.kind=incidence task.days=28

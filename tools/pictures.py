@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from PIL import Image
 
 from tests.blocks import ROOT, program
 
@@ -32,7 +33,10 @@ def draw(picture: Path, code: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "program.py").write_text(code, "utf-8")
         subprocess.run([sys.executable, "program.py"], cwd=folder, env=env, check=True)
-        shutil.copyfile(Path(folder, picture.name), picture)
+        with Image.open(
+            Path(folder, picture.name)
+        ) as drawn:  # a palette takes a third of the space
+            drawn.convert("RGB").quantize(256).save(picture, optimize=True)
 
 
 def main() -> None:

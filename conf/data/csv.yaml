@@ -1,4 +1,5 @@
-# Your own counts by date, from a text table or an xlsx file.
+# Your own counts by date, from a text table or an xlsx file. With model=formula it is any table,
+# and takes only path, title, decimal, sheet and encoding.
 defaults:
   - /csv_schema@_here_
   - _self_

@@ -105,6 +105,17 @@ class CensoredLikelihood(Combinator):
     def _quantile(self, lower: Node, upper: Node) -> Node:
         raise self._lacks("a quantile function")
 
+    def _interval(self, x: Node) -> Pair | None:
+        return None
+
+
+def censoring_interval(distribution: CensoredLikelihood, x: Node) -> Pair | None:
+    """The limits that a value x puts on X: lower < X <= upper, or both x if it is not censored.
+
+    It is None for a family whose value is not one number.
+    """
+    return distribution._interval(x)
+
 
 class FlaggedCensoring(CensoredLikelihood):
     """The likelihood of values of which those flagged as `censored` are only limits."""
@@ -140,6 +151,9 @@ class LeftCensoredDistribution(FlaggedCensoring):
     def _log_prob(self, x: Node) -> Node:
         return pg.where(self.censored, self.base_dist.log_cdf(x), self.base_dist.log_prob(x))
 
+    def _interval(self, x: Node) -> Pair:
+        return pg.where(self.censored, -math.inf, x), x
+
 
 class RightCensoredDistribution(FlaggedCensoring):
     """Scores x by P(X > x) where `censored` is 1, and by the base elsewhere.
@@ -153,6 +167,9 @@ class RightCensoredDistribution(FlaggedCensoring):
 
     def _log_prob(self, x: Node) -> Node:
         return pg.where(self.censored, self.base_dist.log_sf(x), self.base_dist.log_prob(x))
+
+    def _interval(self, x: Node) -> Pair:
+        return x, pg.where(self.censored, math.inf, x)
 
 
 class IntervalCensored(CensoredLikelihood):
@@ -186,6 +203,9 @@ class IntervalCensored(CensoredLikelihood):
 
     def _log_prob(self, x: Node) -> Node:
         return _log_interval(self.base_dist, self.lower, self.upper)
+
+    def _interval(self, x: Node) -> Pair:
+        return self.lower, self.upper
 
 
 class IntervalCensoredDistribution(CensoredLikelihood):

@@ -48,7 +48,7 @@ def escape_interpolation(text: str) -> str:
 
 
 def _quote_if_needed(override: str, is_sweep: bool) -> str:
-    """Quote a value such as `Gamma(2, 1)` or `Fälle (neu).csv`, which Hydra's grammar refuses."""
+    """Quote a value that Hydra's grammar refuses: `Gamma(2, 1)`, `y ~ x` or `Fälle (neu).csv`."""
     key, _, value = override.partition("=")
     try:
         OverridesParser.create().parse_override(override)
@@ -60,14 +60,14 @@ def _quote_if_needed(override: str, is_sweep: bool) -> str:
 
 
 def _split(value: str) -> list[str]:
-    """The parts between the commas that are outside all brackets."""
+    """The parts between the commas that are outside all brackets and back quotes."""
     parts, depth = [""], 0
-    for character in value:
-        depth += (character in "([{") - (character in ")]}")
-        if character == "," and not depth:
+    for piece in re.findall(r"`[^`]*`|.", value, re.S):
+        depth += (piece in "([{") - (piece in ")]}")
+        if piece == "," and not depth:
             parts.append("")
         else:
-            parts[-1] += character
+            parts[-1] += piece
     return [part.strip() for part in parts]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,11 @@ from probgraph.experiments.config import nodes
 from probgraph.experiments.config.custom import CustomConfig
 from probgraph.experiments.config.epidemics import SeirConfig, SeirdConfig, SirConfig
 from probgraph.experiments.config.errors import ConfigError, explain, flatten_config
+from probgraph.experiments.config.formula import FormulaConfig
 
-_SCHEMAS: dict[str, Any] = {x.choice: x for x in (SirConfig, SeirConfig, SeirdConfig, CustomConfig)}
+_SCHEMAS: dict[str, Any] = {
+    x.choice: x for x in (SirConfig, SeirConfig, SeirdConfig, FormulaConfig, CustomConfig)
+}
 _KEY = "task.models"
 
 
@@ -51,7 +55,10 @@ def model_of(entry: dict[str, Any]) -> Any:
 
 
 def folder_of(name: str) -> str:
-    return "models/" + re.sub(r"[^\w+-]", "_", name)
+    folder = re.sub(r"[^\w+-]", "_", name)
+    if "~" in name:  # formulas are long, and may differ only in their signs
+        folder = f"{folder[:40]}-{zlib.crc32(name.encode()):08x}"
+    return f"models/{folder}"
 
 
 @contextlib.contextmanager
@@ -64,12 +71,14 @@ def naming_model(name: str) -> Iterator[None]:
 
 
 def _as_mapping(entry: Any) -> dict[str, Any]:
-    if isinstance(entry, str):
-        is_file = entry.endswith(".py")
-        entry = {"base": "custom", "path": entry} if is_file else {"base": entry}
+    if isinstance(entry, str) and entry.endswith(".py"):
+        entry = {"base": "custom", "path": entry}
+    elif isinstance(entry, str):
+        entry = {"base": "formula", "formula": entry} if "~" in entry else {"base": entry}
     if not (isinstance(entry, dict) and "base" in entry):
         raise ConfigError(_KEY, f"{entry} is not a model, a Python file or {{base: <model>, ...}}.")
-    return {"name": Path(str(entry.get("path") or entry["base"])).stem} | entry
+    name = entry.get("formula") or Path(str(entry.get("path") or entry["base"])).stem
+    return {"name": name} | entry
 
 
 def _plain(node: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,8 @@ from probgraph.ppl.spec.variables import Observed
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_AUXILIARY = re.compile(r"[zL]_|(\w+_)?(Intercept|cutpoints)_centred($|\[)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +137,11 @@ def hash_values(arrays: list[np.ndarray]) -> str | None:
     return hashlib.sha256(present).hexdigest() if values else None
 
 
+def is_auxiliary(model: pg.Model, name: str) -> bool:
+    """Whether a variable of a formula's model only serves to sample those that a reader wants."""
+    return model.read_table is not None and bool(_AUXILIARY.match(name))
+
+
 def one_day(series: pd.Series) -> Any:
     """One day, in the units of the index."""
     return np.timedelta64(1, "D") if series.index.dtype.kind == "M" else 1
@@ -189,7 +197,8 @@ class Problem:
         return max([calendar.days, *ends]) - calendar.days
 
     def print_heading(self) -> None:
-        print_heading(self.title, self.data, self.notes)
+        title = "\n".join(filter(None, [self.title, self.model.description]))
+        print_heading(title, self.data, self.notes)
 
 
 def print_heading(title: str, data: Observations | None, notes: Iterable[str]) -> None:

@@ -28,6 +28,7 @@ from probgraph.experiments.config import (
 from probgraph.experiments.config.custom import CustomConfig
 from probgraph.experiments.config.data import CountsConfig, CsvConfig
 from probgraph.experiments.config.errors import ConfigError, check_at_least
+from probgraph.experiments.config.formula import FormulaConfig
 from probgraph.experiments.config.problems import Observations, Problem
 
 GROUPS: dict[str, tuple[Any, ...]] = {
@@ -46,6 +47,7 @@ GROUPS: dict[str, tuple[Any, ...]] = {
         epidemics.SeirdConfig,
         forecasters.PooledConfig,
         forecasters.RenewalConfig,
+        FormulaConfig,
         CustomConfig,
         tasks.CartpoleConfig,
         tasks.CharactersConfig,
@@ -89,6 +91,8 @@ class Experiment:
             raise ConfigError("data", f"{task} takes none.")
         if isinstance(self.model, forecasters.ForecasterConfig):
             self._check_forecaster()
+        if isinstance(self.model, FormulaConfig) and self.task.choice in ("forecast", "backtest"):
+            raise ConfigError("model", f"{task} needs a model of counts by date, not a formula.")
         is_local = self.task.choice in ("simulate", "calibrate", "backtest")
         if is_local and not isinstance(self.hosts, inference.SingleConfig):
             raise ConfigError("hosts", f"{task} runs in one process.")
@@ -117,7 +121,10 @@ class Experiment:
         return []
 
     def observations(self) -> Observations | None:
-        if self.data is None:
+        """The counts by date, unless every model is a formula, which reads its own columns."""
+        is_comparison = isinstance(self.task, tasks.CompareConfig)
+        kinds = {x["base"] for x in self.task.models} if is_comparison else {self.model.choice}
+        if self.data is None or kinds == {FormulaConfig.choice}:
             return None
         data: Observations = self.data.load(self._missing())
         is_fitted = self.task.choice not in ("simulate", "calibrate")
@@ -135,12 +142,17 @@ class Experiment:
 
     def problem(self, data: Observations | None = None) -> Problem:
         """The model of these data, or else of the config's."""
-        problem: Problem = self.model.build(data or self.observations())
+        problem = self.build(self.model, data or self.observations())
         self.check_data_used([problem])
         return problem
 
+    def build(self, model: Any, data: Observations | None) -> Problem:
+        """What the config of a model makes of these counts, or a formula's of the table."""
+        problem: Problem = model.build(self.data if isinstance(model, FormulaConfig) else data)
+        return problem
+
     def check_data_used(self, problems: Iterable[Problem]) -> None:
-        if isinstance(self.data, CsvConfig) and not any(problem.data for problem in problems):
+        if isinstance(self.data, CsvConfig) and not any("data.path" in x.files for x in problems):
             raise ConfigError("data", "the model's function has no argument `data` to take them.")
 
 

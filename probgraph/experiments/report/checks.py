@@ -6,17 +6,22 @@ for a data set. Arrays have a row for each set, the observed one first.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+from probgraph import core as pg
+from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import free_variables, known_value
+from probgraph.distributions.combinators.censored import CensoredLikelihood, censoring_interval
 from probgraph.experiments.report import words
 from probgraph.experiments.report.subject import Subject, evenly_spaced
 from probgraph.inference.results import inference_data
 from probgraph.ppl import Model
-from probgraph.ppl.spec.model_spec import outcomes, variables_of
+from probgraph.ppl.spec.model_spec import bind, outcomes, variables_of
 from probgraph.ppl.spec.variables import Data, Observed
 
 # A feature is missed if no more than this share of the replicates reach it, and it is this many
@@ -97,6 +102,11 @@ def check_all(
     for x in outcomes(model):
         if x.name not in replicates:
             continue
+        if isinstance(x.distribution, CensoredLikelihood):
+            if (completed := _completed(model, x, replicates[x.name], rng)) is None:
+                omissions.append(f"The predictive check of {x.name}: its censoring is not simple.")
+                continue
+            x = dataclasses.replace(x, value=completed)
         sets = np.concatenate([x.value[None], replicates[x.name]], dtype=float)
         present = ~np.isnan(x.value.ravel())
         flat = sets.reshape(len(sets), -1)[:, present]
@@ -114,9 +124,30 @@ def check_all(
     return checks, omissions
 
 
+def _completed(
+    model: Model, x: Observed, replicates: np.ndarray, rng: np.random.Generator
+) -> np.ndarray | None:
+    """The data, with each censored value replaced by one of its replicates within its limits.
+
+    Replicates are not censored, so only data completed in this way should look like them (Gelman
+    et al. 2005). A value whose limits no replicate reaches stays, and so stands out.
+    """
+    assert isinstance(x.distribution, CensoredLikelihood)
+    limits = censoring_interval(x.distribution, pg.constant(np.nan_to_num(x.value)))
+    known = [known_value(end) for end in bind(model, limits or [])]
+    if not known or known[0] is None or known[1] is None:
+        return None
+    is_within = (known[0] < replicates) & (replicates <= known[1]) & ~np.isnan(x.value)
+    chosen = np.argmax(is_within * (1 + rng.random(replicates.shape)), axis=0)
+    return np.where(is_within.any(0), np.take_along_axis(replicates, chosen[None], 0)[0], x.value)
+
+
 def predictors(model: Model, x: Observed) -> dict[str, np.ndarray]:
     """The first few data that vary and have one value for each row of `x`."""
     rows = [d for d in variables_of(model, Data) if x.shape and d.shape == x.shape[:1]]
+    if isinstance(x.distribution, CensoredLikelihood):  # its flags and limits follow the values
+        own = [node for node in x.distribution.parameters.values() if isinstance(node, Node)]
+        rows = [d for d in rows if d.node not in set(free_variables(own))]
     return {d.name: d.value for d in rows[:MAX_PREDICTORS] if d.value.min() < d.value.max()}
 
 

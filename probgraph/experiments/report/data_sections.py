@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from probgraph.distributions.combinators.censored import CensoredLikelihood
 from probgraph.experiments.report import figures, words
 from probgraph.experiments.report.checks import (
     MAX_RANKED,
@@ -104,6 +105,8 @@ def _check(section: Section, model: Model, check: Check) -> None:
     pooled = present[evenly_spaced(len(present), min(len(present), MAX_RANKED))]
     pictures = [_intervals(model, x, sets[:, shown], shown), _distributions(x, sets[:, pooled])]
     section.gallery(pictures, wide=True)
+    if isinstance(x.distribution, CensoredLikelihood):
+        section.say("Each censored value is shown and checked as a draw from within its limits.")
     missed = [any(f is other for other in check.missed) for f in check.features]
     rows = (
         [f.name + " (missed)" * bad, words.number(f.values[0]), f.usual, f"{f.tail:.1%}"]

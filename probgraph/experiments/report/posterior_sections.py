@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from probgraph.experiments.config import notes
+from probgraph.experiments.config.problems import is_auxiliary
 from probgraph.experiments.report import figures, words
 from probgraph.experiments.report.checks import Conflict
 from probgraph.experiments.report.page import Picture, Section
@@ -60,6 +61,7 @@ def summary_section(subject: Subject) -> Section:
 def _rows_for_each(subject: Subject) -> dict[str, int]:
     """How many of each variable's entries to show: single numbers first, then latent arrays."""
     sizes = {name: math.prod(x.shape[2:]) for name, x in subject.posterior.items()}
+    sizes = {name: x for name, x in sizes.items() if not is_auxiliary(subject.model, name)}
     counts: dict[str, int] = {}
     for name in sorted(sizes, key=lambda x: (sizes[x] > 1, x not in subject.latents)):
         dims = subject.posterior[name].dims

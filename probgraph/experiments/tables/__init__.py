@@ -1,4 +1,4 @@
-"""Counts by date, from files as people save them.
+"""Counts by date, and the columns of any table, from files as people save them.
 
 See docs/experiments/tables.md for what is accepted.
 """

@@ -12,7 +12,7 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -43,7 +43,29 @@ class Grid(NamedTuple):
     usual_decimal: str | None
 
 
-def read_grid(path: Path, sheet: str | int | None, encoding: str | None) -> Grid:
+class Sought(NamedTuple):
+    """What the table holds, by which its sheet and its separator are told.
+
+    Attributes:
+        score: How much of that some rows have, or 0 for none.
+    """
+
+    name: str
+    score: Callable[[Iterable[Row]], int]
+
+
+def count_dated(rows: Iterable[Row]) -> int:
+    """How many of the first rows have a date and another cell."""
+    sample = itertools.islice(rows, _SAMPLE)
+    return sum(len(row.cells) > 1 and any(map(is_date, row.cells[:_SAMPLE])) for row in sample)
+
+
+_DATES = Sought("dates", count_dated)
+
+
+def read_grid(
+    path: Path, sheet: str | int | None, encoding: str | None, sought: Sought = _DATES
+) -> Grid:
     """The rows of a workbook or a text file, which is told by its content and not by its name."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
@@ -52,12 +74,12 @@ def read_grid(path: Path, sheet: str | int | None, encoding: str | None) -> Grid
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise TableError("It is an old or a locked Excel file. Save it as xlsx or CSV.")
     if content.startswith(b"PK\x03\x04"):
-        return Grid(read_workbook(content, sheet), None)
+        return Grid(read_workbook(content, sheet, sought), None)
     if sheet is not None:
         raise TableError(f"It is a text file, so it has no sheet {sheet!r}.")
     text = _decode(content, encoding)
     used = [x for x in _SEPARATORS if x in text] or [","]
-    separator = max(used, key=lambda x: _plausibility(text, x))
+    separator = max(used, key=lambda x: _plausibility(text, x, sought))
     return Grid(within_limits(_text_rows(text, separator)), _SEPARATORS[separator])
 
 
@@ -77,11 +99,11 @@ def find_files(files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]])
     return found
 
 
-def _plausibility(text: str, separator: str) -> tuple[int, int, int]:
-    """How many rows a separator gives a date, and one width, and how often it occurs."""
+def _plausibility(text: str, separator: str, sought: Sought) -> tuple[int, int, int]:
+    """How much of what is sought a separator gives, how many rows of one width, and its count."""
     sample = list(itertools.islice(_records(text, separator), _SAMPLE))
     widths = Counter(len(row.cells) for row in sample if len(row.cells) > 1)
-    return count_dated(sample), max(widths.values(), default=0), text.count(separator)
+    return sought.score(sample), max(widths.values(), default=0), text.count(separator)
 
 
 def _decode(content: bytes, encoding: str | None) -> str:
@@ -125,23 +147,17 @@ def _text_rows(text: str, separator: str) -> Iterator[Row]:
 def clean_row(number: int, cells: Sequence[str]) -> Row | None:
     """The row, unless it is empty."""
     if _UNTIDY.search("|".join(cells)):
-        cells = [cell if cell.isalnum() else _clean(cell) for cell in cells]
+        cells = [cell if cell.isalnum() else clean_cell(cell) for cell in cells]
     return Row(number, cells) if any(cells) else None
 
 
 @functools.lru_cache(2**14)
-def _clean(cell: str) -> str:
+def clean_cell(cell: str) -> str:
     """The cell without stray spaces, invisible marks, or a spreadsheet's text wrappers."""
     text = " ".join(re.sub("[\ufeff\u200b\u200e\u200f\x1a]", "", cell).split())
     text = unicodedata.normalize("NFC", text)
     wrapped = re.fullmatch(r"""="(.*)"|'(.*?)'?""", text)
     return text if wrapped is None else wrapped[1] or wrapped[2] or ""
-
-
-def count_dated(rows: Iterable[Row]) -> int:
-    """How many of the first rows have a date and another cell."""
-    sample = itertools.islice(rows, _SAMPLE)
-    return sum(len(row.cells) > 1 and any(map(is_date, row.cells[:_SAMPLE])) for row in sample)
 
 
 def within_limits(rows: Iterable[Row]) -> list[Row]:
@@ -164,8 +180,8 @@ _TRUE, _FALSE = ("1", "true"), ("0", "false")
 _SUM_OF_NUMBERS = re.compile(r"[-+]?\d{1,15}([-+]\d{1,15})*")
 
 
-def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
-    """The rows of the sheet that is named, or else of the one that holds dates."""
+def read_workbook(content: bytes, sheet: str | int | None, sought: Sought) -> list[Row]:
+    """The rows of the sheet that is named, or else of the one that holds what is sought."""
     with importing:
         from openpyxl.reader.excel import ExcelReader
     try:
@@ -179,8 +195,8 @@ def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
             pages = {page.title: page for page in reader.wb.worksheets}
             for page in pages.values():
                 page.reset_dimensions()  # some programs record too few rows
-            dated = [name for name, x in pages.items() if count_dated(_rows(x.values))]
-            name = _sheet_name(list(pages), dated, sheet)
+            likely = [name for name, x in pages.items() if sought.score(_rows(x.values))]
+            name = _sheet_name(list(pages), likely, sheet, sought.name)
             return within_limits(_rows(pages[name].values, _uncalculated(reader, name)))
     except TableError:
         raise
@@ -188,12 +204,12 @@ def read_workbook(content: bytes, sheet: str | int | None) -> list[Row]:
         raise TableError(f"It is not a whole xlsx workbook ({error}).") from error
 
 
-def _sheet_name(names: list[str], dated: list[str], sheet: str | int | None) -> str:
+def _sheet_name(names: list[str], likely: list[str], sheet: str | int | None, what: str) -> str:
     if sheet is None:
-        if len(dated) > 1:
-            choices, guess = either(map(quote, dated)), {"sheet": dated[0]}
-            raise TableError("Several sheets hold dates.", "sheet", choices, guess=guess)
-        return (dated or names)[0]
+        if len(likely) > 1:
+            choices, guess = either(map(quote, likely)), {"sheet": likely[0]}
+            raise TableError(f"Several sheets hold {what}.", "sheet", choices, guess=guess)
+        return (likely or names)[0]
     for name in names:
         if name.strip().casefold() == str(sheet).strip().casefold():
             return name

@@ -24,7 +24,7 @@ _LIKELY_COUNT = re.compile(r"value|count\b|cases", re.I)
 _DELAY = re.compile(r"((value|delay|lag|d)[ _.]?)?0+ ?[wd]?", re.I)  # a triangle's first column
 _REPORTED = re.compile(r"report|as.?of|issue|version|publi|release|snapshot|vintage", re.I)
 _FAILED_FORMULA = re.compile(r"#(#+|n/a|[a-z/0]+[!?])", re.I)  # as a spreadsheet shows one
-_NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
+NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
 
 
 class Labels(NamedTuple):
@@ -58,7 +58,7 @@ def find_table(rows: Sequence[Row], options: Options) -> Table:
         raise TableError("It is empty.")
     header, body = _split(rows)
     dated = [row for row in body if any(map(is_date, row.cells))]
-    header = header and _align_header(header, dated)
+    header = header and align_header(header, dated)
     _refuse_extra_cells(header, dated)
     names = Names(header.cells if header else [], max(len(row.cells) for row in dated))
     group, reported = (
@@ -199,13 +199,13 @@ def _split(rows: Sequence[Row]) -> tuple[Row | None, Sequence[Row]]:
     return None if is_title else rows[place], rows[place + 1 :]
 
 
-def _align_header(header: Row, rows: Sequence[Row]) -> Row:
+def align_header(header: Row, rows: Sequence[Row]) -> Row:
     """R's `write.table` gives the row numbers no cell in the header, which shifts every name."""
     first = header.at(0).casefold()
     is_named = not first or _NOT_A_COUNT.fullmatch(first) or _NUMBER.fullmatch(first)
     is_short = all(len(row.cells) == len(header.cells) + 1 for row in rows)
     if is_short and any(row.cells[-1] for row in rows) and all(x.at(0).isdecimal() for x in rows):
-        when = _date_columns(rows)[0]
+        when = min(_date_columns(rows), default=0)
         is_left = "dat" in header.at(when - 1).casefold() if when else False
         if is_left or (_counts_rows(rows, 0) and not is_named):
             return Row(header.number, ["", *header.cells])
@@ -267,8 +267,8 @@ def _is_note_or_total(row: Row, header: Row | None, when: int, what: int) -> boo
     if is_date(label):
         return label[0].isalpha() and is_week(label) and sum(map(bool, row.cells)) == 1  # a heading
     if label[:1].isdigit():  # a row of totals may add up the weeks' numbers too
-        return label.isdecimal() and bool(_NOTE.match(next(filter(None, row.cells))))
-    is_note = bool(_NOTE.match(label or next(filter(None, row.cells))))
+        return label.isdecimal() and bool(NOTE.match(next(filter(None, row.cells))))
+    is_note = bool(NOTE.match(label or next(filter(None, row.cells))))
     if _FAILED_FORMULA.fullmatch(label) or is_date(label.lstrip("* ")):
         is_note = False
     return is_note or not is_number(row.at(what)) or (header is not None and row[1] == header[1])

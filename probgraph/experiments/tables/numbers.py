@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -41,7 +41,7 @@ def is_missing(cell: str) -> bool:
 @functools.lru_cache(2**14)
 def is_number(cell: str) -> bool:
     """Whether the cell holds a number, or a formula that may give one."""
-    return cell == UNCALCULATED or any(_value(cell, mark) is not None for mark in MARKS)
+    return cell == UNCALCULATED or any(parse_number(cell, mark) is not None for mark in MARKS)
 
 
 def is_suppressed(cell: str) -> bool:
@@ -88,7 +88,7 @@ def _bound(row: int, cell: str, suppressed_below: int | None) -> float:
 
 
 def _whole_number(row: int, cell: str, mark: str) -> float:
-    if (value := _value(cell, mark)) is None:
+    if (value := parse_number(cell, mark)) is None:
         fault = "not a number" + f" with {mark!r} as the decimal mark" * is_number(cell)
     elif abs(value) > _MAX_COUNT:
         fault = "too large"
@@ -100,7 +100,8 @@ def _whole_number(row: int, cell: str, mark: str) -> float:
 
 
 @functools.lru_cache(2**14)
-def _value(cell: str, decimal: str) -> float | None:
+def parse_number(cell: str, decimal: str) -> float | None:
+    """The number in a cell, or None if it holds none with this decimal mark."""
     match = _PATTERNS[decimal].fullmatch(cell) if len(cell) <= _MAX_LENGTH else None
     if match is None or not (match[2] or match[3]):
         return None
@@ -109,11 +110,19 @@ def _value(cell: str, decimal: str) -> float | None:
     return float(f"{'-' * (sign not in '+')}0{digits}.{fraction}0{exponent}")
 
 
-def _decimal_mark(cells: Sequence[str], rows: Mapping[str, int], usual: str | None) -> str:
-    readings = {cell: [_value(cell, mark) for mark in MARKS] for cell in dict.fromkeys(cells)}
-    for point, comma in readings.values():
+def mark_shown(cells: Iterable[str]) -> str | None:
+    """The decimal mark of the first cell that is a number with only one of them, if any is."""
+    for cell in dict.fromkeys(cells):
+        point, comma = (parse_number(cell, mark) for mark in MARKS)
         if (point is None) != (comma is None):
             return "." if comma is None else ","
+    return None
+
+
+def _decimal_mark(cells: Sequence[str], rows: Mapping[str, int], usual: str | None) -> str:
+    if shown := mark_shown(cells):
+        return shown
+    readings = {cell: [parse_number(cell, mark) for mark in MARKS] for cell in dict.fromkeys(cells)}
     # What is left is of the form 1,234, whose mark could be either kind.
     unclear = {cell: x for cell, x in readings.items() if x[0] != x[1]}
     if not unclear:
@@ -141,5 +150,5 @@ def _decimal_mark(cells: Sequence[str], rows: Mapping[str, int], usual: str | No
 
 def _roughness(cells: Sequence[str], decimal: str) -> float:
     """The sum of the steps from each count to the next, on a log scale."""
-    logs = [math.log(abs(x)) for cell in cells if (x := _value(cell, decimal))]
+    logs = [math.log(abs(x)) for cell in cells if (x := parse_number(cell, decimal))]
     return sum(abs(b - a) for a, b in itertools.pairwise(logs))

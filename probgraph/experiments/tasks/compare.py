@@ -60,7 +60,7 @@ def _problems(experiment: Experiment) -> dict[str, Problem]:
         with candidates.naming_model(entry["name"]):
             if entry.get("stochastic"):
                 raise ValueError("A stochastic model has neither LOO nor an evidence here.")
-            problem = candidates.model_of(entry).build(data)
+            problem = experiment.build(candidates.model_of(entry), data)
         problems[entry["name"]] = dataclasses.replace(problem, name=entry["name"])
     experiment.check_data_used(problems.values())
     (first, digest), *others = ((name, x.data_hash()) for name, x in problems.items())

@@ -15,7 +15,7 @@ import probgraph as pg
 from probgraph import models
 from probgraph.core.runtime.archive import write_atomically
 from probgraph.experiments.config import notes
-from probgraph.experiments.config.problems import Problem
+from probgraph.experiments.config.problems import Problem, is_auxiliary
 from probgraph.experiments.config.schema import Experiment
 from probgraph.experiments.tables import writing
 from probgraph.experiments.tasks import comparison
@@ -129,9 +129,9 @@ class ModelFit:
             shown = ahead or replicate_counts(model, self.idata, experiment.seed)
             figure = plots.outbreak(problem, shown, experiment.task.interval)
         else:
-            figure = plots.marginals(
-                problem.title, inference_data.group_arrays(self.idata, "posterior")
-            )
+            drawn = inference_data.group_arrays(self.idata, "posterior")
+            wanted = {name: x for name, x in drawn.items() if not is_auxiliary(model, name)}
+            figure = plots.marginals(problem.title, wanted)
         plots.save(figure, self.output("fit.png"))
         if not experiment.report:
             return
@@ -157,6 +157,7 @@ class ModelFit:
         is_scalar = table.index.isin(list(self.problem.model))
         scalars = table[is_scalar]
         shown = scalars if self.problem.is_epidemic else pd.concat([scalars, table[~is_scalar]])
+        shown = shown[[not is_auxiliary(self.problem.model, label) for label in shown.index]]
         rest = len(shown) - _MAX_ROWS
         more = f"\n{rest} more rows are in summary.csv" if rest > 0 else ""
         print(f"\n{writing.as_text(shown[:_MAX_ROWS])}{more}\n", flush=True)
