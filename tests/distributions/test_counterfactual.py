@@ -102,3 +102,11 @@ def test_a_series_is_given_another_length():
     )
     longer = with_length(chain, 5, {means: pg.zeros((5, 2))})
     assert on_host(longer.log_prob(np.zeros(5))) == pytest.approx(5 * stats.norm.logpdf(0))
+
+
+def test_a_matrix_normal_keeps_its_noise():
+    rng = np.random.default_rng(0)
+    z, (a, c), (b, d) = rng.normal(size=(2, 3)), *(np.tril(rng.random((2, n, n))) for n in (2, 3))
+    old, new = dist.MatrixNormal(1.0, a, b), dist.MatrixNormal(-2.0, c, d)
+    moved = transport(pg.constant(1 + a @ z @ b.T), old, new)
+    np.testing.assert_allclose(pg.known_value(moved), c @ z @ d.T - 2)

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -28,10 +29,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SAMPLE = 200  # the rows among which the header is sought
-# Among labels, "None" and a dash are labels too.
+# Among labels, "None" is one too, and so is a dash unless the others are numbers.
 _NO_LABEL = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"}
 _TRUTHS = {"false": 0, "true": 1}
-_INTEGER = re.compile(r"0|-?[1-9]\d{0,14}")
+_INTEGER = re.compile(r"(0|-?[1-9]\d{0,14})([.,]0)?")
 _NUMBER_AND_SIGN = re.compile(r"[-+(]?[$€£¥<>≤≥]? ?[-+]?\d[\d.,' ]*[$€£¥%]?\)?")
 _TOTAL = re.compile(r"((grand )?totale?s?|sum(me)?|gesamt|mean|average):?", re.I)
 
@@ -216,17 +217,31 @@ def _labels(name: str, cells: Mapping[int, str]) -> Any:
     import pandas as pd
 
     rows = {x: row for x, row in _first_rows(cells).items() if x.casefold() not in _NO_LABEL}
+    if all(is_number(x) or is_missing(x) for x in rows) and any(map(is_number, rows)):
+        rows = {x: row for x, row in rows.items() if x.isalpha() or not is_missing(x)}
     if all(x.casefold() in _TRUTHS for x in rows):
         return [_TRUTHS.get(cell.casefold(), math.nan) for cell in cells.values()]
     if all(map(_INTEGER.fullmatch, rows)):
-        return [int(cell) if cell in rows else math.nan for cell in cells.values()]
-    mark = mark_shown(rows) or "."
-    numbers = {x: value for x in rows if (value := parse_number(x, mark)) is not None}
-    levels = sorted(rows, key=numbers.__getitem__) if len(numbers) == len(rows) else sorted(rows)
-    for a, b in itertools.pairwise(levels):
-        if a in numbers and numbers[a] == numbers.get(b) and abs(numbers[a]) < 2**53:
+        whole = {x: int(re.split("[.,]", x)[0]) for x in rows}
+        return [whole.get(cell, math.nan) for cell in cells.values()]
+    mark, meanings = mark_shown(rows) or ".", dict[float | str, str]()
+    for cell, row in rows.items():
+        if layout.FAILED_FORMULA.fullmatch(cell):
+            raise TableError(f"Row {row}: the column {name!r} has the error {quote(cell)}.")
+        if (twin := meanings.setdefault(_meaning(cell, mark), cell)) != cell:
             raise TableError(
-                f"Rows {rows[a]} and {rows[b]}: {quote(a)} and {quote(b)} in the column {name!r} "
-                "could be one label or two. Spell them alike, or tell them apart by a letter."
+                f"Rows {rows[twin]} and {row}: {quote(twin)} and {quote(cell)} in the column "
+                f"{name!r} could be one label or two. Spell them alike, or else further apart."
             )
+    are_numbers = all(isinstance(x, float) for x in meanings)
+    levels = [meanings[x] for x in sorted(meanings)] if are_numbers else sorted(rows)
     return pd.Categorical([cell if cell in rows else None for cell in cells.values()], levels)
+
+
+def _meaning(label: str, mark: str) -> float | str:
+    """What two spellings of one label share. Case tells short ones apart, as it does AA and Aa."""
+    if (number := parse_number(label, mark)) is not None and abs(number) < 2**53:
+        return number
+    text = unicodedata.normalize("NFKC", label).removesuffix(".")
+    is_word = len(text) > 2 and text in (text.upper(), text.title(), text.capitalize())
+    return text.lower() if is_word else text

@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"#|no\.?|x")  # of the row, or of cases
 _LIKELY_COUNT = re.compile(r"value|count\b|cases", re.I)
 _DELAY = re.compile(r"((value|delay|lag|d)[ _.]?)?0+ ?[wd]?", re.I)  # a triangle's first column
 _REPORTED = re.compile(r"report|as.?of|issue|version|publi|release|snapshot|vintage", re.I)
-_FAILED_FORMULA = re.compile(r"#(#+|n/a|[a-z/0]+[!?])", re.I)  # as a spreadsheet shows one
+FAILED_FORMULA = re.compile(r"#(#+|n/a|[a-z/0]+[!?])", re.I)  # as a spreadsheet shows one
 NOTE = re.compile(r"[#*]|((grand )?totale?s?|sum(me)?|gesamt|sources?|notes?)\b|\D+:", re.I)
 
 
@@ -269,6 +269,6 @@ def _is_note_or_total(row: Row, header: Row | None, when: int, what: int) -> boo
     if label[:1].isdigit():  # a row of totals may add up the weeks' numbers too
         return label.isdecimal() and bool(NOTE.match(next(filter(None, row.cells))))
     is_note = bool(NOTE.match(label or next(filter(None, row.cells))))
-    if _FAILED_FORMULA.fullmatch(label) or is_date(label.lstrip("* ")):
+    if FAILED_FORMULA.fullmatch(label) or is_date(label.lstrip("* ")):
         is_note = False
     return is_note or not is_number(row.at(what)) or (header is not None and row[1] == header[1])

@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import hydra
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -51,6 +52,9 @@ def files(tmp_path):
     places = pd.DataFrame({"location": ["01", "02"], "population": [5_000_000, 700_000]})
     places.to_csv(tmp_path / "locations.csv", index=False)
     weekly.merge(places["location"], "cross").to_csv(tmp_path / "admissions.csv", index=False)
+    x, noise = np.random.default_rng(0).normal(size=(2, 24))
+    table = {"y": x + noise, "x": x, "count": np.arange(24) % 5, "group": [*"abcd"] * 6}
+    pd.DataFrame(table).to_csv(tmp_path / "table.csv", index=False)
     shutil.copy(ROOT / "LICENSE", tmp_path / "book.txt")
     pages = ROOT / "docs" / "experiments.md", ROOT / "docs" / "experiments" / "forecasts.md"
     for block in (block for page in pages for block in blocks(page)):
@@ -64,7 +68,9 @@ def files(tmp_path):
 
 
 @pytest.mark.slow(optimised=False)
-@pytest.mark.long_for("name:walk", "admissions.csv", "model=renewal", "growth", "task=backtest")
+@pytest.mark.long_for(
+    "name:walk", "admissions.csv", "model=renewal", "growth", "task=backtest", "table.csv"
+)
 @pytest.mark.usefixtures("files", "shared_executables")
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER), ids=str)
 def test_a_command_runs(line, succeeds):

@@ -224,3 +224,23 @@ def test_an_epidemic_that_diverges_is_told_to_fix_a_period_that_is_free(name):
     )
     verdict = judge(Subject(model, idata), [], None, [])
     assert any("Fix each period" in x for x in verdict.advice) == (name == "infectious_period")
+
+
+@pytest.mark.parametrize("kind", ["right", "interval"])
+def test_censoring_is_not_taken_for_misfit_and_does_not_hide_it(kind):
+    rng = np.random.default_rng(5)
+
+    def missed_at(scale):
+        times, m = rng.exponential(scale, 400), pg.Model()
+        if kind == "right":
+            y, flags = np.minimum(times, 1), m.data("censored", (times > 1) * 1.0)
+            likelihood = dist.RightCensoredDistribution(dist.Exponential(), flags)
+        else:
+            y = np.floor(times)
+            likelihood = dist.IntervalCensored(dist.Exponential(), m.data("visit", y), y + 1)
+        m.observe("y", likelihood, y)
+        (check,), _ = check_all(m, {"y": rng.exponential(1, (500, 400))}, 0)
+        return {feature.name for feature in check.missed}
+
+    assert not missed_at(1)
+    assert "mean" in missed_at(2.5)
