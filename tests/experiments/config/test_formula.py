@@ -13,7 +13,7 @@ from probgraph.experiments.config.arguments import Arguments
 from probgraph.inference.results.inference_data import group_arrays
 from tests.experiments.report.pages import Page
 
-ODD = "=<b>$x$</b>, cm"
+ODD = "=<u>$x$</u>, cm"
 BASE = "model=formula", "data.path=t.csv", "inference.progress=false"
 
 
@@ -83,7 +83,7 @@ def test_a_fit_is_reported_resumed_and_reloaded(succeeds, refusal, table, tmp_pa
     assert formula in page.text
     assert "sd_g ~ HalfStudentT" in page.text
     assert "which failed" not in page.text
-    assert ("b", {}) not in page.tags
+    assert ("u", {}) not in page.tags
 
     succeeds("resume=run", "inference.draws=200", "report=false")
     idata = arviz.from_netcdf(run / "posterior.nc")
