@@ -16,7 +16,13 @@ from probgraph.core.primitives.elementwise import SELECT
 from probgraph.core.primitives.identity import Identity, require
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.distributions.base.atoms import atoms_of, has_atoms, log_below
-from probgraph.distributions.base.distribution import Distribution, Draw, Pair, as_float
+from probgraph.distributions.base.distribution import (
+    Distribution,
+    Draw,
+    Pair,
+    as_float,
+    not_defined,
+)
 from probgraph.distributions.base.tree import replace_nodes, tree_map
 from probgraph.distributions.bijectors import Bijector, Power, supports
 from probgraph.distributions.combinators.censored import CensoredLikelihood
@@ -64,10 +70,16 @@ def _(op: Draw, node: Node, value: Node, state: Derivation) -> Score:
     state.mark_counted(node, [node, *(x.inputs[0] for x in noise if not x.op.bodies)])
     distribution = replace_nodes(op.distribution(node), {x: state.resolve(x) for x in given})
     # Flags say how data were censored. What is drawn is the base, and so that is what is scored.
-    distribution = tree_map(distribution, CensoredLikelihood, lambda flagged: flagged.base_dist)
+    distribution = tree_map(distribution, CensoredLikelihood, _uncensored)
     if (point := degenerate_value(distribution)) is not None:
         return point_mass(point, value)
     return _score_draw(require_width(distribution), value, state)
+
+
+def _uncensored(censored: CensoredLikelihood) -> Distribution:
+    if censored.event_dim:
+        raise not_defined(censored, "a density for its draws, which repeat one number")
+    return censored.base_dist
 
 
 def _score_draw(distribution: Distribution, value: Node, state: Derivation) -> Score:

@@ -209,6 +209,12 @@ def test_limits_out_of_order_or_away_from_their_value_are_refused():
         pg.Model().observe("y", dist.IntervalCensored(dist.Normal(), [0, 1], [1, 2]), [0.5, 3])
 
 
+def test_a_drawn_pair_of_limits_has_no_density():
+    pair = dist.IntervalCensoredDistribution(dist.Normal()).sample(pg.RandomStream(0))
+    with pytest.raises(NotImplementedError, match="repeat one number"):
+        pg.logp(pair, [0.0, 0.0])
+
+
 @pytest.mark.slow(optimised=False)
 def test_far_and_narrow_intervals_have_exact_masses_and_gradients():
     limits = [(40, 42), (-1e3, -999), (5, 5 + 1e-12), (30, 30.0001), (45, np.inf), (-np.inf, -45)]

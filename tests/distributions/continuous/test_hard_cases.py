@@ -55,3 +55,11 @@ def test_incomplete_functions_and_their_inverses_agree_with_scipy_at_random_shap
         np.testing.assert_allclose(
             found, getattr(special, name)(*values), 1e-8, 1e-300, err_msg=name
         )
+
+
+def test_half_of_an_asymmetric_laplace_has_a_constant_mass_only_at_a_known_asymmetry():
+    m, half = pg.Model(), dist.constraints.positive
+    unknown = m.latent("unknown", dist.LogNormal())
+    m.latent("scaled", dist.AsymmetricLaplace(0, unknown, 2), support=half)
+    with pytest.raises(ValueError, match="may depend on other latents"):
+        m.latent("skewed", dist.AsymmetricLaplace(0, 2, unknown), support=half)

@@ -89,7 +89,7 @@ def test_a_fit_is_reported_resumed_and_reloaded(succeeds, refusal, table, tmp_pa
     idata = arviz.from_netcdf(run / "posterior.nc")
     new = pd.DataFrame({ODD: [0.0, 1.0], "g": 100})
     drawn = pg.sample_predictive(models.glm(formula, table), idata, data=new, var_names=["y_mean"])
-    means = group_arrays(drawn, "predictions")["y_mean"].to_numpy()
+    means = group_arrays(drawn, "posterior_predictive")["y_mean"].to_numpy()
     within = table - table.groupby("g").transform("mean")
     slopes, least_squares = np.diff(means).ravel(), np.polyfit(within["x"], within["y"], 1)[0]
     assert len(slopes) == 400
