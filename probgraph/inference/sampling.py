@@ -26,6 +26,7 @@ from probgraph.inference.run import EssTarget, Sampler, open_run, run_chains
 from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
+from probgraph.ppl.density.gaussian.planning import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import checked_values
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from probgraph.core.runtime.archive import PathLike
 
 _LONG_CHAINS, _SHORT_CHAINS = (4, 1000), (256, 100)  # how many, and their draws
+_MAX_VECTORIZED_LOOP = 64  # each step of a loop costs an accelerator several launches
 
 
 @options.entry_point()
@@ -160,7 +162,7 @@ def sample(
     fixed.update(init=options.init_by_name(given), disable_rules=options.sort_names(disable_rules))
     with open_run(checkpoint, model, **fixed) as (seed, stored):
         unused_rules = stored.unused_rules if stored else []
-        density = _density(model, settings, [*fixed["disable_rules"], *unused_rules])
+        density = _density(model, settings, layout, [*fixed["disable_rules"], *unused_rules])
         require_continuous(density)
         if stored is not None:
             stored.set_density(density)
@@ -207,12 +209,22 @@ def _check_init(
     return [checked_values(model, inits[0])] * len(inits)
 
 
-def _density(model: Model, settings: Settings, disable_rules: list[str]) -> Density:
+def _density(
+    model: Model, settings: Settings, layout: Layout | None, disable_rules: list[str]
+) -> Density:
     if settings.sampler != "tempering":
-        return Density(model, disable_rules)
+        return Density(model, disable_rules, effects=_policy(layout))
     with importing:
         from probgraph.inference.tempering.path import PathDensity
     return PathDensity(model, disable_rules)
+
+
+def _policy(layout: Layout | None) -> Policy | None:
+    """What Gaussian effects may cost. Their normal equations need float64, and all of the rows."""
+    if layout is None:
+        return Policy()
+    is_possible = layout.dtype == "float64" and layout.split != "data"
+    return Policy(max_steps=_MAX_VECTORIZED_LOOP) if is_possible else None
 
 
 def _compile(

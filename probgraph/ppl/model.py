@@ -20,6 +20,7 @@ from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.constraints import Constraint, entry_constraint
 from probgraph.ppl import checks
+from probgraph.ppl.density.gaussian.planning import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.labels import dimensions, groups, indexes
 from probgraph.ppl.labels.axes import Axes, Axis
@@ -269,7 +270,7 @@ class Model(ModelBase):
 
     def explain(self, disable_rules: str | Collection[str] = ()) -> str:
         """What `sample` would sum out and rewrite in the density, with the names of the rules."""
-        return Density(self, disable_rules).explain()
+        return Density(self, disable_rules, effects=Policy()).explain()
 
     def _add_dimension(self, dim: str, labels: Any) -> None:
         """Name a dimension and its labels. A subclass may do so at any time before it is used."""

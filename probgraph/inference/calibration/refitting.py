@@ -22,11 +22,12 @@ from probgraph.inference.run import run_chains
 from probgraph.inference.smc.filtering import MAX_LOG_LIKELIHOOD_SD
 from probgraph.inference.smc.sampling import ParticleSampler, check_effort
 from probgraph.inference.smc.target import NoisyTarget
-from probgraph.inference.target import Recentring, Target, TargetData, require_continuous
+from probgraph.inference.target import Target, TargetData, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.marginalisation import draw_all
+from probgraph.ppl.density.recentring import Recentring
 from probgraph.ppl.predictive.data import PredictionData
 from probgraph.ppl.predictive.fitted import Counterfactual
 from probgraph.ppl.spec.model_spec import bind, variables_of, with_observed

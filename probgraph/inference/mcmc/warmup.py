@@ -31,7 +31,8 @@ from probgraph.inference.mcmc.state import (
     Window,
     limit_blas,
 )
-from probgraph.inference.target import Recentring, Target
+from probgraph.inference.target import Target
+from probgraph.ppl.density.recentring import Recentring
 
 APPROACH_WINDOWS = (6, 8, 10)
 WINDOW_GROWTH = 1.5
@@ -41,7 +42,7 @@ MIN_DRAWS = 20  # with fewer, the metric is left alone
 MIN_SEARCH_BUDGET = 40  # with fewer draws for the metric, a mode cannot be fitted
 UNTUNED_DRAWS = 5  # the first of a window may be spent on finding the step for a new metric
 MIN_SETTLED_DRAWS, MAX_SETTLED_SPEEDUP = 300, 1.25  # of the fit that ends the learning
-FIRST_CENTRING, MAX_RECENTRINGS = 0.5, 4
+MAX_RECENTRINGS = 4
 JITTER = 0.1
 SAFE_ACCEPT = 0.8  # a lower target asks for long steps, so they are not shortened for safety
 STRAGGLERS = 0.1  # the share of vectorized chains that may fail a check, or lag in a window
@@ -110,7 +111,7 @@ class _Warmup:
                 chains = self._guess_step_sizes(chains)
             return state._replace(chains=chains, phase="finish")
         if self._recentring is not None:
-            chains = self._change_centring(chains, np.full_like(chains.centring, FIRST_CENTRING))
+            chains = self._change_centring(chains, self._recentring.first())
         if self._fits_metric:
             assert chains.gradients is not None, "the starts have been evaluated"
             scales = (1.0 + np.abs(chains.gradients)) ** -0.5

@@ -41,6 +41,7 @@ BLOCK_ROWS, BLOCK_ENTRIES = 1024, 2**22
 # scalar, of which the diagnostics take a few at a time in a long run.
 _STATISTICS_BYTES, _CHECKING_BYTES, _CHECKED_AT_ONCE = 220, 52, 6
 _CHAIN_BYTES = 2**19  # its buffers of random numbers
+_STREAM = 3  # keeps the effects' noise apart from other random numbers of the same seed
 
 
 class Recorder:
@@ -66,11 +67,10 @@ class Recorder:
         end = density.position.size
         row = tensor("row", end + sum(x.value.size for x in density.summed))
         outputs = draw_all(density.summed, outputs, row[end:])
-        outputs = substitute(
-            density.at_position(outputs), {density.position: row[: density.position.size]}
-        )
+        outputs, noise = density.draw_effects(outputs)
+        outputs = substitute(density.at_position(outputs), {density.position: row[:end]})
         outputs = rewrite(optimise(outputs), [Phase("data", (precompute_data,))], density.disabled)
-        self._program = Program([row, density.centring], outputs, embed_up_to=0)
+        self._program = Program([row, noise, density.centring], outputs, embed_up_to=0)
 
     def compile(self) -> tuple[Callable[..., Any], int]:
         """The executable, and how many positions it takes at once, whatever the run's length."""
@@ -135,22 +135,29 @@ class Recorder:
         if extra := self._program.inputs[0].size - size:
             uniforms = np.random.default_rng(seed).random((draws, chains, extra))
             positions = np.concatenate([positions, uniforms.swapaxes(0, 1)], 2)
-        columns = self._rows(positions.reshape(chains * draws, size + extra), centring, count)
+        columns = self._rows(positions, centring, seed, count)
         return [rows.reshape(chains, draws, *rows.shape[1:]) for rows in columns]
 
     def _rows(
-        self, positions: np.ndarray, centring: np.ndarray, count: int | None = None
+        self, positions: np.ndarray, centring: np.ndarray, seed: int, count: int | None
     ) -> list[np.ndarray]:
-        """The first `count` outputs, or all of them, at each of the positions."""
-        run, block = self.compile()
-        outputs = self._program.outputs[:count]
+        """The first `count` outputs, or all of them, at each draw of each chain in turn."""
+        (run, block), (chains, draws, size) = self.compile(), positions.shape
+        positions, outputs = positions.reshape(chains * draws, size), self._program.outputs[:count]
         columns = [np.empty((len(positions), *x.shape), x.dtype) for x in outputs]
+        # Each chain has its own noise, so that a longer run begins with the same draws.
+        keys = (np.random.SeedSequence(seed, spawn_key=(_STREAM, 0, i)) for i in range(chains))
+        rngs = [*map(np.random.default_rng, keys)]
+        noise = np.zeros((block, self._program.inputs[1].size))
         with xla.double_precision():
             constants = jax.device_put((centring, *self._program.constants))
             for start in range(0, len(positions), block):
                 rows = positions[start : start + block]
                 padded = np.pad(rows, ((0, block - len(rows)), (0, 0)), "edge")
-                for column, values in zip(columns, run(padded, len(rows), constants)):
+                owners = (start + np.arange(len(rows))) // draws
+                for chain, first, length in zip(*np.unique(owners, True, return_counts=True)):
+                    rngs[chain].standard_normal(out=noise[first : first + length])
+                for column, values in zip(columns, run((padded, noise), len(rows), constants)):
                     column[start : start + block] = np.asarray(values)[: len(rows)]
         return columns
 
@@ -227,30 +234,30 @@ def select_variables(variables: list[Any], var_names: Names | None) -> list[Vari
 
 def _compile_rows(body: Body) -> tuple[Callable[..., Any], int]:
     xla.prepare()  # before `default_backend` starts XLA
-    position, *constants = body.arguments
-    width = position.size + sum(x.size for x in body.outputs)
+    position, noise, *constants = body.arguments
+    width = position.size + noise.size + sum(x.size for x in body.outputs)
     is_serial = jax.default_backend() == "cpu"
     if not is_serial:  # each row then has working arrays of its own, as large as the data
         width += sum(x.size for x in constants) // 8
     block = int(np.clip(BLOCK_ENTRIES // max(width, 1), 1, BLOCK_ROWS))
     with xla.double_precision():
-        rows = jax.ShapeDtypeStruct((block, position.size), position.dtype)
+        rows = tuple(jax.ShapeDtypeStruct((block, x.size), x.dtype) for x in (position, noise))
         examples = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in constants)
     over_rows = functools.partial(_over_rows if is_serial else _at_once, body)
     return xla.compile_function(over_rows, rows, 0, examples, one_kernel=True), block
 
 
-def _at_once(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+def _at_once(body: Body, rows: Any, count: jax.Array, constants: Any) -> list[jax.Array]:
     """All rows together, since a loop would cost an accelerator a launch for each."""
-    return jax.vmap(lambda row: [*map(jax.numpy.asarray, body.lower(row, *constants))])(rows)
+    return jax.vmap(lambda row: [*map(jax.numpy.asarray, body.lower(*row, *constants))])(rows)
 
 
-def _over_rows(body: Body, rows: jax.Array, count: jax.Array, constants: Any) -> list[jax.Array]:
+def _over_rows(body: Body, rows: Any, count: jax.Array, constants: Any) -> list[jax.Array]:
     """A loop over rows, which unlike a vmap needs the working memory of only one."""
 
     def fill(i: jax.Array, columns: list[jax.Array]) -> list[jax.Array]:
-        values = body.lower(read(rows, i), *constants)
+        values = body.lower(*(read(x, i) for x in rows), *constants)
         return [put(column, i, x) for column, x in zip(columns, values)]
 
-    empty = [jax.lax.full((len(rows), *x.shape), 0, x.dtype) for x in body.outputs]
+    empty = [jax.lax.full((len(rows[0]), *x.shape), 0, x.dtype) for x in body.outputs]
     return jax.lax.fori_loop(0, count, fill, empty)

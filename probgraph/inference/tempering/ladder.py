@@ -15,8 +15,8 @@ import numpy as np
 
 from probgraph.inference.mcmc.adaptation import fisher
 from probgraph.inference.mcmc.kernels.metric import DrawsAndGradients, Metric
-from probgraph.inference.target import Recentring
 from probgraph.inference.tempering.kernel import Ladder
+from probgraph.ppl.density.recentring import Recentring
 
 MIN_RUNGS, MAX_RUNGS = 4, 1000
 RUNGS_PER_BARRIER = 2.0

@@ -6,7 +6,7 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,10 +23,15 @@ from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.ppl.density import circles, coordinates, marginalisation
 from probgraph.ppl.density.circles import CIRCULAR, Chart, Circle
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
+from probgraph.ppl.density.gaussian import costs, planning
+from probgraph.ppl.density.gaussian.planning import Plan, Policy
 from probgraph.ppl.density.rewrites import cheaper, sums
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
 from probgraph.ppl.spec.model_spec import ModelBase, bind, variables_of
 from probgraph.ppl.spec.variables import Latent, Term
+
+if TYPE_CHECKING:
+    from probgraph.ppl.density.gaussian.block import GaussianBlock
 
 Parts = tuple[dict[Term, Node], list[marginalisation.SummedLatent], list[Coordinates]]
 
@@ -41,6 +46,7 @@ RULES = {
     CENTRING: "Choose in warm-up how far to centre each latent whose scale is unknown.",
     CIRCULAR: "Join the two bounds of each latent in which the density is periodic.",
     marginalisation.CHAINS: "Keep chains of discrete latents out of nested sampling's cube.",
+    **planning.RULES,
     **sums.RULES,
     **{rule.name: str(rule.apply.__doc__) for rule in cheaper.BEFORE_GRADIENT + _SHARED.rules},
 }
@@ -49,13 +55,18 @@ RULES = {
 class Density:
     """log p(x(u), data) + log |det dx/du|, where the position u holds every latent's coordinates.
 
+    Given a policy for `effects`, Gaussian ones are integrated out or whitened where that pays.
+
     Attributes:
         blocks: Each continuous latent's coordinates, in the order in which the position has them.
         summed: The discrete latents, in the order in which they were summed out.
         circles: The circular latents, with their bounds. `chart` gives them their coordinates.
+        integrated: The blocks of Gaussian effects that the position leaves out.
+        whitened: Those that it has whitened coordinates for, each before any that reads it.
         position: The leaf that stands for u.
         centring: The leaf for the centring weights, one for each of `centred`. They run from 0 to
-            1, but for those of an angle, which set the radius of its ring.
+            1, but for those of an angle, which set the radius of its ring. What each whitened
+            block has learnt follows them. With all ones, the model is as it was written.
         centred: The entries of the position that have a choice of centring.
         parents: The leaves that some block's bounds or prior depend on.
         terms: For each variable that has one, its part of the sum, given the latents' values.
@@ -67,21 +78,31 @@ class Density:
         model: ModelBase,
         disable_rules: str | Collection[str] = (),
         chart: Chart = circles.in_plane,
+        effects: Policy | None = None,
     ) -> None:
         self.model, self.fired = model, Counter[str]()
         self.disabled = phases.rule_names(disable_rules, RULES | phases.RULES)
         self.circles: dict[Latent, Circle] = {}
         self._chart = chart
         self.terms, self.summed, self.blocks = self.build_parts()
+        self._rewritten: Node | None = None
+        self._plan = Plan() if effects is None else self.plan_effects(effects)
+        self.integrated, self.whitened = self._plan.integrated, self._plan.whitened
+        gone = {x for block in self.integrated for x in block.latents}
+        self.blocks = [block for block in self.blocks if block.latent not in gone]
+        gaussian = {x for block in self.whitened for x in block.latents}
+        plain = [block for block in self.blocks if block.latent not in gaussian]
         uses = [
             x for block in self.blocks for x in (block.forward, *block.typical, *block.landmarks)
         ]
         self.parents = set(free_variables(uses))
 
         self.position, self._slices = flatten([block.free for block in self.blocks], "position")
-        self._frames = {} if CENTRING in self.disabled else _frames(self.blocks, self.circles)
+        self._frames = {} if CENTRING in self.disabled else _frames(plain, self.circles)
         weights = {free: placeholder(free.type) for free in self._frames}
-        self.centring, pieces = flatten(list(weights.values()), "centring")
+        self.centring, pieces = flatten(
+            [*weights.values(), *(block.learnt for block in self.whitened)], "centring"
+        )
         self._slices |= pieces
         sizes = [block.free.size for block in self.blocks]
         self.centred = np.flatnonzero(np.repeat([b.free in weights for b in self.blocks], sizes))
@@ -92,8 +113,13 @@ class Density:
 
         self._values: dict[Node, Node] = {}
         self._log_dets: dict[Term, Node] = {}
-        for block in self.blocks:
+        for block in plain:
             self._add_block(block, weights.get(block.free))
+        free = {block.latent: block.free for block in self.blocks}
+        for each in self.whitened:
+            self._add_effects(each, each.at([free[x] for x in each.latents]))
+        for other in self.integrated:
+            self._add_effects(other, other.at_mode())
 
     def for_single_precision(self) -> Density:
         """The same density, by the formulas that suit float32. Its graphs are still float64."""
@@ -106,12 +132,23 @@ class Density:
         values = for_float32(self._values)
         other._values = dict(zip(with_single_thresholds(list(values)), values.values()))
         # Out of log space, the forward algorithm counts on the range of float64.
+        other._rewritten = None
         other.disabled, other.fired = self.disabled | {scale_forward_recursion.name}, Counter()
         return other
 
     def at_position(self, outputs: Sequence[Node]) -> list[Node]:
         """Bound graphs, as functions of the position and the centring."""
         return substitute(substitute(outputs, self._values), self._slices)
+
+    def draw_effects(self, outputs: Sequence[Node]) -> tuple[list[Node], Node]:
+        """Bound graphs with the integrated effects drawn again, and the normal noise that takes."""
+        outputs, noise = list(outputs), []
+        for block in self.integrated:
+            if not {*free_variables(outputs)}.isdisjoint(x.value for x in block.members):
+                noise.append(pg.tensor(None, block.size))
+                outputs = substitute(outputs, block.draw(noise[-1]))
+        vector, pieces = flatten(noise, "noise")
+        return substitute(outputs, pieces), vector
 
     def frames(self) -> list[Node]:
         """The location and the log scale of each of `centred`, at the position."""
@@ -142,7 +179,7 @@ class Density:
     def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
         """The density, or one term as it was written, given the blocks' free coordinates."""
         if term is None:
-            total, log_dets = self._sum_of(list(self.terms.values())), [*self._log_dets.values()]
+            (total,), log_dets = substitute([self._sum()], self._values), [*self._log_dets.values()]
         else:
             (total,) = substitute([pg.sum(self.terms[term])], self._values)
             log_dets = [self._log_dets.get(term, pg.zeros(()))]
@@ -171,7 +208,7 @@ class Density:
     def explain(self) -> str:
         """What is summed out and rewritten, one line for each."""
         self.value_and_grad()
-        lines = [x.describe() for x in self.summed]
+        lines = [x.describe() for x in self.summed] + self._plan.describe()
         lines += [f"Centring is chosen for: {x.label}" for x in self._recentred]
         lines += [f"Circular: {x.label}" for x in self.circles]
         described = RULES | phases.RULES
@@ -192,14 +229,35 @@ class Density:
                 blocks[i] = circles.without_wall(block, self.circles[block.latent], self._chart)
         return terms, summed, blocks
 
+    def plan_effects(self, policy: Policy) -> Plan:
+        """The blocks of Gaussian effects, once the parts are built."""
+        size = sum(block.free.size for block in self.blocks)
+        planner = planning.Planner(self.model, self.terms, self.blocks, policy, self.disabled)
+        return planner.plan(lambda: costs.leapfrog_cost(self._sum(), size))
+
+    def _sum(self) -> Node:
+        """The rewritten sum of all terms, given the latents' values."""
+        if self._rewritten is None:
+            self._rewritten = self._rewrite_sum(list(self.terms.values()))
+        return self._rewritten
+
     def _sum_of(self, terms: Sequence[Node]) -> Node:
         """The rewritten sum of terms that have the model's data put in, in free coordinates."""
+        return substitute([self._rewrite_sum(terms)], self._values)[0]
+
+    def _rewrite_sum(self, terms: Sequence[Node]) -> Node:
         terms = phases.optimise(terms or [pg.zeros(())], self.disabled, self.fired, final=False)
         terms = rewrite(terms, [_CHEAPER], self.disabled, self.fired)
-        return substitute([sums.sum_terms(terms, self.disabled, self.fired)], self._values)[0]
+        return sums.sum_terms(terms, self.disabled, self.fired)
 
     def _simplify(self, total: Node) -> Node:
         return phases.optimise([pg.astype(total, FLOAT)], self.disabled, self.fired, final=False)[0]
+
+    def _add_effects(self, block: GaussianBlock, values: Mapping[Node, Node]) -> None:
+        log_det, *found = substitute([block.log_det, *values.values()], self._values)
+        self._values |= dict(zip(values, found))
+        self._log_dets[block.latents[0]] = log_det
+        self.fired[block.rule] += 1
 
     def _add_block(self, block: Coordinates, c: Node | None) -> None:
         """Record a latent's value and log Jacobian, given its coordinates and earlier values."""

@@ -25,7 +25,7 @@ import numpy as np
 from probgraph.inference.mcmc.kernels.hamiltonian import DrawStats
 from probgraph.inference.mcmc.kernels.yeo_johnson import untransform
 from probgraph.inference.mcmc.state import AdaptedState, Backend, DrawPlan, Mode
-from probgraph.inference.target import Recentring
+from probgraph.ppl.density.recentring import Recentring
 
 DEGREES_OF_FREEDOM = 30  # of q_k, so that a mode keeps its own tails
 _STREAM = 1  # keeps these random numbers apart from others of the same seed

@@ -204,13 +204,16 @@ class Surveyor:
             return survey
         mode = survey.modes[survey.searches % len(survey.modes)]  # each metric has its own basins
         common, disperse = mode.chains._replace(transform=None), self._target.disperse
+        dispersed = common  # whitened effects are dispersed as they are, since converting is dear
+        if (recentring := self._target.recentring) is not None:
+            dispersed = common._replace(centring=recentring.with_whitening_of(common.centring))
         others = [each for each in survey.modes if each is not mode]
         anchors = [
             self._convert(self._anchor(x)[None], x.chains, common)[0] for x in (mode, *others)
         ]
         found = search.find_peaks(
             functools.partial(self._evaluate, common),
-            lambda rng, n: self._convert(disperse(rng, n), _as_written(common), common)[0],
+            lambda rng, n: self._convert(disperse(rng, n), dispersed, common)[0],
             np.concatenate(anchors),
             mode.shape,
             regions.log_mass(survey.modes[0]) - NEGLIGIBLE_LOG_MASS,

@@ -1,0 +1,1 @@
+"""Gaussian effects: found in the graph, and then integrated out or whitened."""

@@ -1,0 +1,104 @@
+"""The degree of each node of a graph as a polynomial in some of its leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from probgraph.core.control_flow.cumulative import Cumsum
+from probgraph.core.graph.node import Node, toposort
+from probgraph.core.primitives.contraction import Contract
+from probgraph.core.primitives.elementwise import (
+    GUARD,
+    SELECT,
+    add,
+    divide,
+    multiply,
+    negative,
+    square,
+    subtract,
+)
+from probgraph.core.primitives.identity import Annotation, Require
+from probgraph.core.primitives.indexing import Index, Update
+from probgraph.core.primitives.linalg.matrices import LinearSolve
+from probgraph.core.primitives.pointwise import Elementwise
+from probgraph.core.primitives.reductions import Sum
+from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+
+AFFINE, QUADRATIC, NONLINEAR = 1, 2, 3
+Degrees = Mapping[Node, int]  # of the nodes that read the leaves
+
+
+def degrees_in(leaves: Iterable[Node], order: Sequence[Node]) -> dict[Node, int]:
+    """The degree of each node of a sorted graph that reads the leaves, with all else fixed."""
+    found = dict.fromkeys(leaves, AFFINE)
+    for node in order:
+        if not found.keys().isdisjoint(node.inputs):
+            found[node] = min(degree_of(node, [found.get(x, 0) for x in node.inputs]), NONLINEAR)
+    return found
+
+
+def degree_of(node: Node, operands: Sequence[int]) -> int:
+    """The degree of a node whose inputs have these degrees."""
+    op = node.op
+    if node.type.parts or node.dtype != np.float64:
+        return NONLINEAR
+    if op is multiply or isinstance(op, Contract):
+        return sum(operands)
+    if op is square:
+        return 2 * operands[0]
+    if op in (add, subtract, negative) or isinstance(op, Concatenate):
+        return max(operands)
+    if op in (SELECT, GUARD) or isinstance(op, LinearSolve):
+        return NONLINEAR if operands[0] else max(operands)
+    if op is divide or isinstance(op, Annotation | Require):
+        return NONLINEAR if any(operands[1:]) else operands[0]
+    if isinstance(op, Index | Update | Reshape | Transpose | BroadcastTo | Sum | Cumsum):
+        keys = node.inputs[2 if isinstance(op, Update) else 1 :]
+        return max(operands) if all(x.is_constant for x in keys) else NONLINEAR
+    return NONLINEAR
+
+
+def products_in(terms: Iterable[Node], degrees: Degrees) -> list[Node]:
+    """The nodes that multiply two affine ones."""
+    return [
+        node
+        for node in toposort(terms, stop=lambda x: degrees.get(x) != QUADRATIC)
+        if degrees.get(node) == QUADRATIC and all(degrees.get(x) == AFFINE for x in node.inputs)
+    ]
+
+
+def scales_in(graphs: Iterable[Node], degrees: Degrees) -> list[Node]:
+    """The nodes by which these graphs multiply or divide a polynomial in the leaves."""
+    return [
+        x
+        for node in toposort(graphs, stop=lambda x: x not in degrees)
+        if degrees.get(node, NONLINEAR) < NONLINEAR
+        and (node.op in (multiply, divide) or isinstance(node.op, Contract | LinearSolve))
+        for x in node.inputs
+        if x not in degrees
+    ]
+
+
+def predictors_in(terms: Iterable[Node], degrees: Degrees) -> list[Node]:
+    """The affine nodes through which some terms read the leaves.
+
+    A density may use η in several forms, such as η + log(exposure) and y η. Those count as one.
+    """
+    chains: dict[Node, list[Node]] = {}
+    for node in toposort(terms, stop=lambda x: degrees.get(x, AFFINE) == AFFINE):
+        if degrees.get(node) == AFFINE:
+            chain = [node]
+            while isinstance(chain[-1].op, Elementwise):
+                below = [x for x in chain[-1].inputs if x in degrees]
+                if len(below) > 1 or below[0].shape != node.shape:
+                    break
+                chain += below
+            shared = set(chains.get(chain[-1], chain))
+            chains[chain[-1]] = [x for x in chain if x in shared]
+    # A scale for each row is left to the learnt weights, or no cross-product could be kept.
+    return [
+        next((x for x in chain if x.op is not divide or not x.inputs[1].ndim), chain[-1])
+        for chain in chains.values()
+    ]
