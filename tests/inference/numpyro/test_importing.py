@@ -161,7 +161,7 @@ def every_likelihood(a, b):
     ]
 
 
-@pytest.mark.slow(optimised=False)
+@pytest.mark.long(optimised=False)
 def test_every_family_of_likelihoods_agrees():
     def model():
         a, b = sample("a", nd.Uniform(1, 3)), sample("b", nd.Beta(5, 5))
