@@ -200,5 +200,8 @@ def test_mauna_loa_is_forecast_for_years_that_were_held_out(origin):
     low, high = np.quantile(draws, [0.025, 0.975], axis=0)
     line = np.polyval(np.polyfit(past["year"], past["ppm"], 1), future["year"])
     errors = [np.sqrt(np.mean((x - truth) ** 2)) for x in (draws.mean(0), line)]
-    print(origin, errors, np.mean((low < truth) & (truth < high)))
+    print(origin, errors, coverage := np.mean((low < truth) & (truth < high)))
     assert errors[0] < errors[1] / 2
+    if origin == 2015 and coverage <= 0.7:
+        pytest.xfail("From 2015 the series left this kernel's intervals, as the manual reports.")
+    assert coverage > 0.7

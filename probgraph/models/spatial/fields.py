@@ -81,7 +81,7 @@ class IntrinsicField(dist.Distribution):
     def _sample(self, rng: Any, shape: tuple[Any, ...]) -> Node:
         noise, white = (dist.Normal(0, 1).sample(rng, shape + self.event_shape) for _ in range(2))
         tied = _on_host(functools.partial(_correlate, self._tied), noise) / np.sqrt(self.scaling)
-        return self._unit * (tied + self._levels(white - tied))
+        return (tied + self._levels(white - tied)) * self._unit
 
     def _means(self, x: np.ndarray) -> np.ndarray:
         return (np.bincount(self._component, x) / self._sizes)[self._component]

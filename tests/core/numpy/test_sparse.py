@@ -50,6 +50,14 @@ def test_a_scalar_may_come_first(kind):
         np.testing.assert_allclose(value(build, 2.0), 2 * DENSE @ x)
 
 
+def test_a_loop_keeps_single_precision():
+    a, x = sparse.csr_array(DENSE[:3].astype("float32")), np.ones(3, "float32")
+    start = pg.vector("start", "float32", shape=3)
+    found = pg.loop(lambda state, _: (a @ state, None), start, length=2)[0].eval({start: x})
+    assert found.dtype == "float32"
+    np.testing.assert_allclose(found, a @ a @ x, 1e-5)
+
+
 def test_a_star_means_what_it_does_in_scipy():
     x = np.arange(3.0)
     np.testing.assert_allclose(value(lambda x: sparse.csr_matrix(DENSE) * x, x), DENSE @ x)
