@@ -94,7 +94,7 @@ def glm(
         law = Rating(law, categories) if tables.is_numeric(outcome.column) else law
     outcome.observe(law)
     _on_request(design, f"{outcome.name}_link", eta + predictor.shift)
-    _on_request(design, f"{outcome.name}_mean", eta if family == "student" else law.mean)
+    _on_request(design, f"{outcome.name}_mean", eta if link == "identity" else law.mean)
 
     lines = [formula, *([f"log {kind.scale} ~ {of_scale}"] if of_scale else [])]
     lines += [f"{family} with the {link} link, {len(frame):,} rows", *notes]

@@ -124,11 +124,11 @@ class Outcome:
         arguments, _ = expr.arguments(2 if expr.calls("Surv") else 1, 2)
         y, inf = self.values, np.inf
         if expr.calls("Surv"):
-            codes = 1 - self._read(arguments[1]).astype(object).map({0: 0, 1: 1}).to_numpy(float)
+            codes = self._read(arguments[1]).astype(object).map({0: 1, 1: 0}.get).to_numpy(float)
             meaning = "1 for an event or 0 for none (a test such as status == 2 gives those)"
         else:
             known = _CENSORING | {code: code for code in _CENSORING.values()}
-            codes = self._read(arguments[0]).astype(object).map(known).to_numpy(float)
+            codes = self._read(arguments[0]).astype(object).map(known.get).to_numpy(float)
             meaning = f"one of {_CENSORING}"
         self._refuse(np.isnan(codes), f"has a flag in {expr} that is not {meaning}")
         self._censoring = codes = np.where(self.is_observed, codes, 0)

@@ -50,7 +50,7 @@ LIKELIHOODS = {
     ),
     "stars ordinal": ordinal(expit),
     "stars ordinal probit": ordinal(special.ndtr),
-    "Surv(time,flag) weibull": lambda eta, p: censored(
+    "Surv(time,done) weibull": lambda eta, p: censored(
         stats.weibull_min(p["shape"], 0, exp(eta)), 1 - T.flag.to_numpy()
     ),
     "time|cens(code,time+1) lognormal": lambda eta, p: censored(
@@ -63,7 +63,7 @@ LIKELIHOODS = {
 @pytest.mark.parametrize("case", LIKELIHOODS)
 def test_each_family_has_its_likelihood(case):
     left, family, link = [*case.split(), None][:3]
-    m = glm(f"{left} ~ x + offset(t / 10)", T.assign(code=CODES), family, link=link)
+    m = glm(f"{left} ~ x + offset(t / 10)", T.assign(code=CODES, done=T.flag == 1), family, link=link)
     p, name = random_point(m), next(x for x in m if x.endswith("_link")).removesuffix("_link")
     first = "cutpoints" if family == "ordinal" else "Intercept"
     found, link_scale, p[first] = at(m, p, name, f"{name}_link", first)
