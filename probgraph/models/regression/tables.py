@@ -69,7 +69,7 @@ def labels_in(frame: Any, names: Sequence[str]) -> Any:
     return parts[0].str.cat([x.to_numpy() for x in parts[1:]], sep=":")
 
 
-def count_rows(count: int) -> str:
+def count_rows(count: int | np.integer) -> str:
     return f"{count:,} {'row' if count == 1 else 'rows'}"
 
 
