@@ -45,7 +45,8 @@ def possible_entries(matrix: Node) -> np.ndarray | None:
             masks[x] = masks[x.inputs[0]]
         else:
             masks[x] = rebuild(x, [masks.get(y, y) for y in x.inputs])
-    return np.any(known_value(masks[matrix]), tuple(range(matrix.ndim - 2)))
+    mask = np.asarray(known_value(masks[matrix]))
+    return np.asarray(mask.any(tuple(range(matrix.ndim - 2))))
 
 
 @dataclass(frozen=True)

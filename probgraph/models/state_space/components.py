@@ -61,7 +61,7 @@ class StructuralModel(Model):
         name: str,
         default: dist.Distribution,
         bounds: tuple[float, float] = (-math.inf, math.inf),
-        **labels: Sequence[Any],
+        labels: Mapping[str, Sequence[Any]] = {},
     ) -> Node:
         """A latent along any labelled dimension, or the number that the user has fixed it at."""
         prior, shape = self._prior(name, default), tuple(map(len, labels.values()))
@@ -240,7 +240,7 @@ class Autoregression(Component):
     def declare(self, m: StructuralModel) -> Block:
         p, lag, scale = self.order, f"{self.name}_lag", m.scale(self.name)
         prior, labels = dist.Uniform(-1.0, 1.0), {lag: range(1, p + 1)}
-        partial = m.parameter(f"{self.name}_partial", prior, (-1, 1), **labels)
+        partial = m.parameter(f"{self.name}_partial", prior, (-1, 1), labels)
         # The Durbin-Levinson recursion. `share` is that of the variance which k lags leave.
         weights, correlations, share = list[Node](), [pg.constant(1.0)], pg.constant(1.0)
         for new in (partial[k] for k in range(p)):
@@ -281,7 +281,7 @@ class Regression(Component):
             spreads.append(spread)
         prior = dist.Normal(0.0, 2.5 * m.series.std() / np.array(spreads))
         labels = {f"{self.name}_column": list(columns)}
-        coefficients = m.parameter(f"{self.name}_coefficients", prior, **labels)
+        coefficients = m.parameter(f"{self.name}_coefficients", prior, labels=labels)
         effect = sum(coefficients[k] * x for k, x in enumerate(columns.values()))
         return m.deterministic(self.name, effect, dims="time")
 
@@ -297,6 +297,8 @@ class Regression(Component):
         found = {}
         for name, column in table.reindex(times).items():
             with checks.about(f"the predictor {name!r}"):
+                if table[name].dtype.kind not in "biuf":
+                    raise TypeError("It must be numbers. For categories, use pd.get_dummies.")
                 found[name] = x = checks.as_numbers(column).astype(float)
                 if (lacks := np.isinf(x) | (np.isnan(x) & seen.to_numpy())).any():
                     raise ValueError(

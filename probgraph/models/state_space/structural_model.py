@@ -107,6 +107,8 @@ def _read(series: ArrayLike, freq: Any) -> Any:
         raise ValueError(f"The series varies by {np.ptp(seen):.0e}. Give it in other units.")
     series = series.to_series() if hasattr(series, "dims") else series
     index, name = (series.index, series.name) if isinstance(series, pd.Series) else (None, None)
+    if isinstance(name, str) and (name == "time" or "/" in name):
+        raise ValueError(f"A variable cannot be called {name!r}. Use series.rename('y').")
     return on_even_steps(
         pd.Series(values, index, name=name if isinstance(name, str) else "y"), freq
     )

@@ -6,6 +6,7 @@ from scipy import linalg
 
 import probgraph as pg
 from probgraph import distributions as dist
+from probgraph.core.control_flow.batching import vectorize
 from probgraph.core.graph.traversal import evaluate
 from probgraph.distributions.timeseries import kalman, scalar_kalman
 from probgraph.distributions.timeseries.transitions import Transition, possible_entries
@@ -104,6 +105,26 @@ def test_second_derivatives_hold_at_a_singular_start():
     (found,) = evaluate([pg.grad(pg.grad(d.log_prob_observed(Y, SEEN), x), x)], {x: np.zeros(())})
     exact = np.dot([1, -2, 1], [given(at(h), Y)[0] for h in (-1e-4, 0, 1e-4)]) / 1e-8
     assert found == pytest.approx(exact, rel=1e-4)
+
+
+@pytest.mark.slow(optimised=False)
+def test_each_member_of_a_vectorized_batch_takes_its_own_filter():
+    p, x = scalar_parameters(0), pg.vector("x", shape=(2,))
+
+    def at(noise):
+        return p | {"observation_covariance": noise * np.ones((1, 1))}
+
+    def log_prob(noise):
+        return dist.LinearGaussianStateSpace(**at(noise), num_steps=STEPS).log_prob_observed(
+            Y, SEEN
+        )
+
+    one = pg.scalar("one")
+    (each,) = vectorize([log_prob(one)], {one: x})
+    values, slopes = evaluate([each, pg.grad(each.sum(), x)], {x: np.array([0.0, 1.0])})
+    exact = np.array([[given(at(r + h), Y)[0] for r in (0, 1)] for h in (-1e-6, 0, 1e-6)])
+    np.testing.assert_allclose(values, exact[1], rtol=1e-11)
+    np.testing.assert_allclose(slopes, (exact[2] - exact[0]) / 2e-6, rtol=1e-5)
 
 
 def test_zeros_are_followed_through_a_formula_and_skipped_in_products():
