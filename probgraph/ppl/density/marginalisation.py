@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -161,7 +161,7 @@ def _sum_out_chain(
         if node in affected
         for part in split_log_density(node, choices)
     ]
-    chain = Chain(choices, [part for _, part in parts])
+    chain = Chain(choices, [part for _, part in parts], later_leaves(pending, model, choices))
     if chain.size > MAX_ENTRIES or chain.rows(chain.width) > max_choices:
         widest, _ = parts[chain.spans.index(chain.width)]
         raise _refusal(
@@ -176,6 +176,10 @@ def _sum_out_chain(
         SummedLatent(x, z, choices[z], uniforms[z], drawn[z], chain.width) for x, z in members
     ]
     return others | {pending[0]: total}, records
+
+
+def later_leaves(pending: Sequence[Latent], model: ModelBase, now: Collection[Node]) -> list[Node]:
+    return [x for x in bind(model, [x.node for x in pending]) if x not in now]
 
 
 def chain_members(

@@ -197,7 +197,8 @@ def _trials(
         every = choices[value].reshape(-1, *[1] * value.ndim) + pg.zeros(value.shape, value.dtype)
         owner = np.where(first == last, first, -1).astype(int)
         return [latent], _Trials({value: every}, reading, owner)
-    chain = Chain(choices, [pg.concatenate([x.addends for x in reading])])
+    later = marginalisation.later_leaves(pending, model, choices)
+    chain = Chain(choices, [pg.concatenate([x.addends for x in reading])], later)
     if chain.size > marginalisation.MAX_ENTRIES:
         return [latent], None
     trials = _Trials(chain.trials(chain.width), reading, chain.owners[0], chain)

@@ -15,19 +15,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
+from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives.special import if_possible, log_both
+from probgraph.core.rewrites.phases import optimise
 from probgraph.imports import importing
 from probgraph.ppl.density.discrete.addends import sum_by_owner
 from probgraph.ppl.density.discrete.dependence import rank_ranges
+from probgraph.ppl.density.discrete.repeats import without_repeats
 
 MAX_ROUNDS = 4  # of the search for an order, each of which finds more of the ties
-MAX_PADDING = 4  # slots for each entry, beyond which short chains share a lane
+MAX_PADDING = 4  # slots for each entry, up to which chains can be kept apart
 
 
 class Chain:
@@ -36,6 +39,8 @@ class Chain:
     Args:
         choices: For each latent's leaf, the consecutive whole numbers that its entries can take.
         parts: The arrays of addends that read them.
+        later: The latents that will be summed out afterwards. Short chains share a lane unless one
+            of those is an array, whose entries that would tie together.
 
     Attributes:
         count: The most values that an entry has.
@@ -44,13 +49,15 @@ class Chain:
         owners: For each addend of each part, the slot of its first entry, or -1 if it reads none.
     """
 
-    def __init__(self, choices: Mapping[Node, np.ndarray], parts: Sequence[Node]) -> None:
+    def __init__(
+        self, choices: Mapping[Node, np.ndarray], parts: Sequence[Node], later: Iterable[Node]
+    ) -> None:
         self.choices, self.parts = choices, parts
         self.count = max(map(len, choices.values()))
         ranks, ranges = min(_orders(list(choices), parts), key=lambda x: max(map(_span, x[1])))
         self.spans = [_span(x) for x in ranges]
         self.width = max(self.spans)
-        step, lane = _lay_out(len(ranks), ranges)
+        step, lane = _lay_out(len(ranks), ranges, any(x.size > 1 for x in later))
         self.steps, self.lanes = int(step.max()) + 1, int(lane.max()) + 1
         slots = np.append(step * self.lanes + lane, -1)
         self.owners = [slots[first] for first, _ in ranges]
@@ -71,28 +78,26 @@ class Chain:
 
         Entries that are span + 1 steps apart are equal, so one evaluation serves all the windows.
         """
-        found = {}
-        for leaf, slots in self._slots.items():
-            trial = pg.expand_dims(np.arange(self.rows(span)), range(1, leaf.ndim + 1))
-            digit = trial // self.count ** (span - slots // self.lanes % (span + 1)) % self.count
-            low, high = map(int, self.choices[leaf][[0, -1]])
-            found[leaf] = pg.astype(pg.minimum(low + digit, high), leaf.dtype)
-        return found
+        values, windows = self._periodic(span)
+        return dict(zip(values, pg.vectorize(list(values.values()), windows)))
 
     def eliminate(self) -> tuple[Node, Node]:
         """The log of the sum over all values, and the table m[t] + f[t] of every step."""
-        by_span, rest = dict[int, list[Node]](), []
+        tables, rest = [], []
         for part, span, owner in zip(self.parts, self.spans, self.owners):
-            table = pg.vectorize(part, self.trials(span))
+            values, windows = self._periodic(span)
+            # Formulas are stabilised first, since lookups would hide their patterns.
+            (table,) = without_repeats(substitute(optimise([part], final=False), values))
+            table = pg.vectorize(table, windows)
             while owner.ndim and owner.size and (owner == owner[..., :1]).all():
                 table, owner = pg.sum(table, -1), owner[..., 0]
             table, owner = pg.reshape(table, (self.rows(span), owner.size)), owner.ravel()
             if (owner < 0).any():  # by `where`, which keeps ruled-out values out of the gradient
                 rest.append(pg.sum(pg.where(owner < 0, table[0], 0)))
             if (owner >= 0).any():
-                by_span.setdefault(span, []).append(self._by_slot(table, owner))
-        tables = [self._by_step(functools.reduce(log_both, x), i) for i, x in by_span.items()]
-        totals, _, joint = self._forward(tables)
+                tables.append(self._by_step(table, owner, span))
+        factors, *rest = without_repeats([self._factors(tables), *rest])
+        totals, _, joint = self._forward(factors)
         return functools.reduce(pg.add, rest, pg.sum(totals)), joint
 
     def draw(self, joint: Node, uniforms: Mapping[Node, Node]) -> dict[Node, Node]:
@@ -118,8 +123,8 @@ class Chain:
             logs: The addends, for each of the `trials` of the whole width.
             owner: The slot of each.
         """
-        tables = self._by_step(self._by_slot(logs, owner), self.width)
-        _, before, _ = self._forward([tables])
+        factors = self._factors([self._by_step(logs, owner, self.width)])
+        _, before, _ = self._forward(factors)
         padding, states = self._padding(), self.count**self.width
 
         def step(after: Node, row: tuple[Node, Node, Node]) -> tuple[Node, Node]:
@@ -129,25 +134,39 @@ class Chain:
             return earlier, (message[:, None] + ahead).reshape(table.shape)
 
         last = np.where(np.arange(states)[:, None] == np.zeros(self.lanes), 0, -math.inf)
-        _, found = pg.loop(step, last, (tables, padding, before), reverse=True)
+        _, found = pg.loop(step, last, (factors, padding, before), reverse=True)
         step_of = np.arange(self.steps)
         found = found[step_of, self._rotation(self.width, -step_of).T]
         return found.reshape(self.rows(self.width), self.steps * self.lanes)
 
-    def _forward(self, tables: Sequence[Node]) -> tuple[Node, Node, Node]:
-        """Each lane's total, each m[t] and each m[t] + f[t], where the tables add up to f."""
-        if (padding := self._padding()).any() or not tables:
-            tables = [*tables, pg.constant(padding)]
-        states, window = self.count**self.width, self.rows(self.width)
+    def _periodic(self, span: int) -> tuple[dict[Node, Node], dict[Node, np.ndarray]]:
+        """The latents as repeats of one window of digits, and every value of that window."""
+        window, values = pg.tensor("window", span + 1, int), {}
+        for leaf, slots in self._slots.items():
+            low, high = map(int, self.choices[leaf][[0, -1]])
+            value = pg.astype(pg.minimum(low + window, high), leaf.dtype)
+            values[leaf] = value[slots // self.lanes % (span + 1)]
+        powers = self.count ** np.arange(span, -1, -1)
+        return values, {window: np.arange(self.rows(span))[:, None] // powers % self.count}
 
-        def step(before: Node, rows: list[Node]) -> tuple[Node, tuple[Node, Node]]:
-            spread = [pg.repeat(x, window // x.shape[0], 0) for x in (before, *rows)]
-            # At a value that one term rules out, the others need not be numbers.
-            joint = if_possible(functools.reduce(log_both, spread))
+    def _forward(self, factors: Node) -> tuple[Node, Node, Node]:
+        """Each lane's total, each m[t] and each m[t] + f[t]."""
+        states = self.count**self.width
+
+        def step(before: Node, factor: Node) -> tuple[Node, tuple[Node, Node]]:
+            joint = if_possible(log_both(pg.repeat(before, self.count, 0), factor))
             return pg.logsumexp(joint.reshape(self.count, states, self.lanes), 0), (before, joint)
 
-        last, (before, joint) = pg.loop(step, pg.zeros((states, self.lanes)), list(tables))
+        last, (before, joint) = pg.loop(step, pg.zeros((states, self.lanes)), factors)
         return last[0], before, joint
+
+    def _factors(self, tables: Sequence[Node]) -> Node:
+        """Every f[t], as the sum of tables whose windows may be narrower."""
+        if (padding := self._padding()).any() or not tables:
+            tables = [*tables, pg.constant(padding)]
+        spread = [pg.repeat(x, self.rows(self.width) // x.shape[1], 1) for x in tables]
+        # At a value that one term rules out, the others need not be numbers.
+        return if_possible(functools.reduce(log_both, spread))
 
     def _padding(self) -> np.ndarray:
         """(step, digit, lane): -inf for a value that a slot lacks. An empty one has only 0."""
@@ -157,16 +176,23 @@ class Chain:
         is_value = np.arange(self.count)[:, None] < counts.reshape(self.steps, 1, self.lanes)
         return np.where(is_value, 0, -math.inf)
 
-    def _by_slot(self, table: Node, owner: np.ndarray) -> Node:
-        total = sum_by_owner(table, owner, self.steps * self.lanes)
-        return total.reshape(table.shape[0], self.steps, self.lanes)
-
-    def _by_step(self, table: Node, span: int) -> Node:
-        """From (trial, step, lane) to (step, value of its window, lane)."""
-        if not span:
-            return pg.swapaxes(table, 0, 1)
-        step = np.arange(self.steps)
-        return table[self._rotation(span, step), step[:, None]]
+    def _by_step(self, table: Node, owner: np.ndarray, span: int) -> Node:
+        """Add up (trial, addend) to (step, value of its window, lane)."""
+        size, step = self.steps * self.lanes, np.arange(self.steps)
+        if np.bincount(owner[owner >= 0]).max(initial=0) not in (1, 2):
+            total = sum_by_owner(table, owner, size)
+        else:  # by lookups, which `without_repeats` can follow
+            layers, left = [], np.flatnonzero(owner >= 0)
+            while len(left):
+                slots, first = np.unique(owner[left], return_index=True)
+                source, is_read = np.full(size, left[0]), np.isin(np.arange(size), slots)
+                source[slots], left = left[first], np.delete(left, first)
+                layers.append(pg.where(is_read, table[:, source], 0))
+            total = functools.reduce(pg.add, layers)
+        total = total.reshape(self.rows(span), self.steps, self.lanes)
+        return (
+            total[self._rotation(span, step), step[:, None]] if span else pg.swapaxes(total, 0, 1)
+        )
 
     def _rotation(self, span: int, places: np.ndarray) -> np.ndarray:
         """For each number of places, each window's value with its digits rotated to the right."""
@@ -224,7 +250,9 @@ def _orders(
     yield measure(csgraph.reverse_cuthill_mckee(ties))
 
 
-def _lay_out(size: int, ranges: Sequence[_Ranges]) -> tuple[np.ndarray, np.ndarray]:
+def _lay_out(
+    size: int, ranges: Sequence[_Ranges], keep_apart: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """The step and the lane of each rank. A chain ends wherever no addend reads across."""
     crossing = np.zeros(size, int)
     for first, last in ranges:
@@ -233,7 +261,7 @@ def _lay_out(size: int, ranges: Sequence[_Ranges]) -> tuple[np.ndarray, np.ndarr
     lengths = np.diff(np.flatnonzero(np.cumsum(crossing) == 0), prepend=-1)
     longest = int(lengths.max())
     starts = np.arange(len(lengths)) * longest
-    if len(lengths) * longest > MAX_PADDING * size:
+    if len(lengths) * longest > (MAX_PADDING if keep_apart else 1) * size:
         end = 0
         for i, length in enumerate(lengths.tolist()):
             room = -end % longest

@@ -10,7 +10,9 @@ from scipy import special, stats
 import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.body import every_node
+from probgraph.core.graph.node import toposort
 from probgraph.core.graph.traversal import evaluate
+from probgraph.ppl.density.discrete.repeats import without_repeats
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.marginalisation import CHAINS, draw_all
 from probgraph.ppl.density.pointwise import log_likelihood_terms
@@ -252,6 +254,20 @@ def test_a_long_chain_equals_a_hidden_markov_model_and_its_graph_does_not_grow()
     assert_allclose(*results, rtol=1e-9)
     sizes = [len(list(every_node(x.value()))) for x in (density, Density(long_chain(30_000)[0]))]
     assert sizes[0] == sizes[1]
+
+
+@pytest.mark.slow
+def test_repeated_entries_are_computed_once_and_keep_their_gradients():
+    x, rows = pg.tensor("x", (3, 2)), RNG.integers(3, size=(4, 50))
+    logs = pg.log(x)[rows, 0] * (rows % 2) - pg.logsumexp(x[rows], -1)
+    table = pg.concatenate(
+        [pg.where(rows < 2, logs, 0), 1 / (x[0, 0] * np.where(rows, 0.0, -0.0)) > 0]
+    )
+    (fewer,) = without_repeats([table])
+    assert max(y.size for y in toposort([fewer]) if y.op in (pg.log, pg.multiply)) <= 6
+    at = {x: np.array([[0.2, 0.5], [1.5, -1.0], [-3.0, 2.0]])}  # the last row's log is not taken
+    for ours, plain in zip(*(evaluate([y, pg.grad(pg.sum(y**2), x)], at) for y in (fewer, table))):
+        assert_allclose(ours, plain, equal_nan=False)
 
 
 def test_a_grid_too_wide_to_sum_is_refused_by_name():
