@@ -200,7 +200,16 @@ def _trials(
     later = marginalisation.later_leaves(pending, model, choices)
     chain = Chain(choices, [pg.concatenate([x.addends for x in reading])], later)
     if chain.size > marginalisation.MAX_ENTRIES:
-        return [latent], None
+        split = [y for x in reading for y in split_log_density(x.addends, choices)]
+        if Chain(choices, split, later).size > marginalisation.MAX_ENTRIES:
+            return [latent], None
+        # Given a drawn path, LOO would miss the paths that an observation rules out.
+        raise marginalisation.NotSummableError(
+            f"The {latent.label} cannot be summed out of the pointwise log likelihood, since an "
+            "observed event reads too much of its chain, or the table is too large. Observe each "
+            "step as an event of its own, or for terms given the drawn states call "
+            "compute_log_likelihood with joint=True."
+        )
     trials = _Trials(chain.trials(chain.width), reading, chain.owners[0], chain)
     return [x for x, _ in members], trials
 

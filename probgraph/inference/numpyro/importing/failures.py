@@ -37,9 +37,10 @@ def naming_first_failure(names: Iterable[str], attempt: Callable[[str], object])
         for name in names:
             try:
                 attempt(name)
-            except type(error) as again:
-                _prefix(again, f"Site {name!r}")
-                raise again from None
+            except Exception as again:
+                if type(again) is type(error):
+                    _prefix(again, f"Site {name!r}")
+                    raise again from None
         raise
 
 

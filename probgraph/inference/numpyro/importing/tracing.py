@@ -9,12 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 from numpyro.primitives import Messenger
@@ -30,7 +30,6 @@ from probgraph.inference.numpyro.importing.sites import (
     sample_site,
     site_name,
 )
-from probgraph.inference.numpyro.jaxprs.values import inner_jaxpr
 from probgraph.ppl import checks
 
 BoundModel = Callable[[], Any]  # the model, with its arguments given
@@ -51,10 +50,10 @@ class Trace(NamedTuple):
 
     def of_site(self, name: str) -> Any:
         """The jaxpr without all that this site does not need, within scans too."""
-        jaxpr = inner_jaxpr(self.closed)
+        jaxpr = getattr(self.closed, "jaxpr", self.closed)
         wanted = slot_positions([[x for x in self.sites if x.name == name], self.references[name]])
         used = [i in wanted for i in range(len(jaxpr.outvars))]
-        return ClosedJaxpr(dce_jaxpr(jaxpr, used, instantiate=True)[0], self.closed.consts)
+        return SimpleNamespace(jaxpr=dce_jaxpr(jaxpr, used, True)[0], consts=self.closed.consts)
 
 
 class _AsInMcmc(Messenger):

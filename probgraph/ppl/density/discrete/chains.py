@@ -23,6 +23,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.primitives.special import if_possible, log_both
+from probgraph.core.rewrites.algebra import fold_constants
 from probgraph.core.rewrites.phases import optimise
 from probgraph.imports import importing
 from probgraph.ppl.density.discrete.addends import sum_by_owner
@@ -86,8 +87,10 @@ class Chain:
         tables, rest = [], []
         for part, span, owner in zip(self.parts, self.spans, self.owners):
             values, windows = self._periodic(span)
-            # Formulas are stabilised first, since lookups would hide their patterns.
-            (table,) = without_repeats(substitute(optimise([part], final=False), values))
+            # Lookups would hide a formula from the rules that stabilise it. Constants are left
+            # unfolded, since float32 has other thresholds.
+            stable = optimise([part], [fold_constants.name], final=False)
+            (table,) = without_repeats(substitute(stable, values))
             table = pg.vectorize(table, windows)
             while owner.ndim and owner.size and (owner == owner[..., :1]).all():
                 table, owner = pg.sum(table, -1), owner[..., 0]

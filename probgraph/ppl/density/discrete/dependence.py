@@ -13,7 +13,7 @@ from probgraph.core.graph.traversal import dependents, known_value
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.elementwise import SELECT
-from probgraph.core.primitives.identity import Identity, Output
+from probgraph.core.primitives.identity import Identity, Output, Require
 from probgraph.core.primitives.indexing import Index, InRange, Update, array_axes, fill
 from probgraph.core.primitives.linalg.matrices import MatrixOp, Solve, SolveTriangular
 from probgraph.core.primitives.pointwise import Elementwise
@@ -63,7 +63,9 @@ def _least(
 
 
 def _first_within(node: Node, operands: Sequence[np.ndarray]) -> np.ndarray:
-    """`_first_dependency`, but a known mask reads one branch, and a loop keeps its batch apart."""
+    """`_first_dependency`, but a mask reads one branch, and checks and loops keep a batch apart."""
+    if isinstance(node.op, Require) and operands[1].shape == node.shape:
+        return np.minimum(operands[0], operands[1])
     if node.op is SELECT and (taken := known_value(node.inputs[0])) is not None:
         return np.where(taken, *operands[1:])
     if isinstance(node.op, Output) and isinstance((loop := node.inputs[0]).op, Loop):

@@ -270,6 +270,25 @@ def test_repeated_entries_are_computed_once_and_keep_their_gradients():
         assert_allclose(ours, plain, equal_nan=False)
 
 
+@pytest.mark.slow
+def test_a_series_that_a_chain_drives_is_summed_but_has_no_pointwise_terms():
+    y, m, plain = np.sin(np.arange(40)), pg.Model(), pg.Model()
+
+    def state(model):
+        a = model.latent("a", dist.Normal(0, 1))
+        return model.latent("z", markov(moves(a, 2), 40))
+
+    def series(rng):
+        return pg.scan(lambda z, x: rng.normal(z * x, 1 + z), state(m), outputs_info=[0.0])[0]
+
+    m.observe("y", dist.Derived(series), y)
+    z = state(plain)
+    plain.observe("y", dist.Normal(z * np.append(0, y[:-1]), 1 + z), y)
+    assert_allclose(*(value_and_gradient(Density(x), 0.7) for x in (m, plain)))
+    with pytest.raises(pg.NotSummableError, match=r"latent 'z'.*joint=True"):
+        log_likelihood_terms(m)
+
+
 def test_a_grid_too_wide_to_sum_is_refused_by_name():
     m = pg.Model()
     z = m.latent("z", dist.Bernoulli(0.5), shape=(30, 30))
