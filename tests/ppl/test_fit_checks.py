@@ -19,6 +19,8 @@ def test_a_check_sees_draws_that_the_result_leaves_out():
     assert problems(idata) == ["(2, 1000, 2) near 10."]
     assert list(idata["posterior"].data_vars) == ["a"]
     assert idata["log_likelihood"]["y"].shape == (2, 1000, 2)
+    with pytest.warns(pg.SamplingWarning, match=r"near 10\."):
+        pg.laplace(m, seed=0)
 
 
 def test_a_check_is_refused_as_it_is_declared():

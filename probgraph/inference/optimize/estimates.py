@@ -21,6 +21,7 @@ from probgraph.inference.optimize.search import (
     find_mode,
 )
 from probgraph.inference.options import Names, Start
+from probgraph.inference.results import diagnostics
 from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.inference.target import find_start, require_continuous
 from probgraph.ppl import Model, checks
@@ -148,7 +149,9 @@ def laplace(
         attrs["no_evidence"] = str(error)
     else:
         attrs["log_evidence"] = float(objective.log_density(mode) + log_volume - log_mass)
-    return recorder.to_arviz(positions, np.ones(0), {}, attrs)
+    idata = recorder.to_arviz(positions, np.ones(0), {}, attrs)
+    diagnostics.warn(*idata.attrs.get(diagnostics.MODEL_WARNINGS, "").splitlines())
+    return idata
 
 
 def cut_opposite_mode(
