@@ -182,3 +182,10 @@ def test_a_marginal_effect_holds_the_standardisation():
 def test_a_marginal_effect_through_a_draw_is_refused():
     with pytest.raises(ValueError, match="also acts through the distribution of latent 'theta'"):
         pg.marginal_effect(hierarchy(), fit(mu=1.0), "y", "mu")
+
+
+def test_raw_columns_pass_through_the_models_reader():
+    m = pg.Model()
+    m.observe("y", dist.Normal(m.data("metres", [1.0, 2.0]), 1), [3.0, 3.0])
+    m.read_table = lambda columns, new_rows: ({"metres": columns["cm"] / 100}, {})
+    assert pg.do(m, {"cm": 300}).log_density({}) == pytest.approx(-np.log(2 * np.pi))

@@ -155,3 +155,10 @@ def test_a_mistake_is_refused_by_name_and_adds_no_term(m, message):
 def test_labels_must_be_a_list_without_repeats(labels):
     with pytest.raises(ValueError, match="school"):
         pg.Model(coords={"school": labels})
+
+
+def test_latents_along_listed_labels_can_be_joined_beside_a_series():
+    m = pg.Model(coords={"soil": ["clay", "sand"], "crop": ["oats"]})
+    x = m.data("x", pd.Series([1.0, 2.0]))
+    b = pg.concatenate([m.latent(f"b_{dim}", dist.Normal(), dims=dim) for dim in ("soil", "crop")])
+    assert m.deterministic("terms", x[:, None] * b).ndim == 2

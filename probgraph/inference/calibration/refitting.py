@@ -13,6 +13,7 @@ from probgraph.core.compile.program import Program
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.core.graph.types import FLOAT, INT
+from probgraph.distributions.combinators.censored import CensoredLikelihood
 from probgraph.distributions.streams import RandomStream
 from probgraph.inference.mcmc.samplers import compile_sampler
 from probgraph.inference.mcmc.settings import Settings
@@ -211,6 +212,12 @@ def compile_prior(model: Model) -> Callable[[np.random.Generator], tuple[Arrays,
             f"Draws from the prior would take no account of {factors[0].label}. Pass simulate=, "
             "a function that draws the latents and the data."
         )
+    for x in variables_of(model, Observed):
+        if isinstance(x.distribution, CensoredLikelihood):
+            raise ValueError(
+                f"Draws of {x.label} are not censored, but would be scored as if they were. "
+                "Calibrate the model without censoring, or with the fixed limits of Censored."
+            )
     stream = RandomStream(0)
     world = Counterfactual(setting := PredictionData(model), stream, None, {})
     groups = ([x for x in setting.variables if isinstance(x, kind)] for kind in (Latent, Observed))

@@ -63,7 +63,9 @@ LIKELIHOODS = {
 @pytest.mark.parametrize("case", LIKELIHOODS)
 def test_each_family_has_its_likelihood(case):
     left, family, link = [*case.split(), None][:3]
-    m = glm(f"{left} ~ x + offset(t / 10)", T.assign(code=CODES, done=T.flag == 1), family, link=link)
+    m = glm(
+        f"{left} ~ x + offset(t / 10)", T.assign(code=CODES, done=T.flag == 1), family, link=link
+    )
     p, name = random_point(m), next(x for x in m if x.endswith("_link")).removesuffix("_link")
     first = "cutpoints" if family == "ordinal" else "Intercept"
     found, link_scale, p[first] = at(m, p, name, f"{name}_link", first)
@@ -241,6 +243,11 @@ def test_an_intervention_reaches_every_term_and_keeps_the_fitted_scale():
     )
     with pytest.raises(ValueError, match="need 'g' as well as 'h'"):
         pg.do(m, {"h": "v"})
+
+
+def test_calibration_refuses_censored_rows_that_it_cannot_simulate():
+    with pytest.raises(ValueError, match="not censored, but would be scored"):
+        pg.calibrate(glm("Surv(time, flag) ~ x", T, "weibull"), progress=False)
 
 
 ODD = T.assign(
