@@ -17,6 +17,7 @@ from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import last_axes
 from probgraph.distributions.derived.loops import reads
 from probgraph.distributions.leave_one_out import log_prob_given_rest
+from probgraph.ppl.density.discrete.addends import split_log_density
 from probgraph.ppl.density.discrete.dependence import dependency_range
 from probgraph.ppl.model import Model
 from probgraph.ppl.spec import missing
@@ -142,7 +143,11 @@ class Holdout:
         labels = [x.node for x in variables_of(self._model, Latent) if not x.node.type.is_inexact]
         log_prob = self._log_prob(pg.constant(self.kept(np.zeros(0, int))))
         log_prob, *labels = bind(self._model, [log_prob, *labels])
+        terms = bind(self._model, [x.log_prob for x in variables_of(self._model, Term)])
         for label in labels:
+            parts = [part for term in terms for part in split_log_density(term, [label])]
+            if any(np.less(*dependency_range(x, label)).any() for x in parts):  # as a chain's do
+                return True
             read = np.hstack(
                 [x.reshape(-1, self._parts) for x in dependency_range(log_prob, label)]
             )

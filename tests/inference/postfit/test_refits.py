@@ -122,6 +122,19 @@ def test_held_out_rows_do_not_leak_through_a_shared_discrete_latent(is_shared):
     np.testing.assert_allclose(scores(pg.SamplingWrapper(m, fit), [0, 1], fit)[0], expected)
 
 
+@pytest.mark.slow(optimised=False)
+def test_held_out_rows_do_not_leak_through_a_chain():
+    y, m = np.array([0.1, 2.2, 1.7, -0.4]), pg.Model()
+    s = m.latent("s", dist.HalfNormal(1))
+    z = m.latent("z", dist.Bernoulli(0.3), shape=4)
+    m.factor("stays", 2.0 * (z[1:] == z[:-1]))
+    m.observe("y", dist.Normal(2 * z, s), y)
+    wrapper = pg.SamplingWrapper(m, fit := fit_of(s=[1.0], z=[[0, 1, 0, 0]]))
+    np.testing.assert_allclose(scores(wrapper, [0, 1], fit)[0], stats.norm([0, 2]).logpdf(y[:2]))
+    refitted = Holdout(m, outcomes(m)[0], np.ones(4, bool)).model_without(np.array([1]))
+    assert "along a chain" in refitted.explain()
+
+
 def test_what_cannot_be_held_out_is_refused():
     m, fit = pg.Model(), fit_of(mu=[0.0], v_missing=[[0.0]])
     mu = m.latent("mu", dist.Normal())
