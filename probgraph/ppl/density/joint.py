@@ -88,6 +88,8 @@ class Density:
         self._rewritten: Node | None = None
         self._plan = Plan() if effects is None else self.plan_effects(effects)
         self.integrated, self.whitened = self._plan.integrated, self._plan.whitened
+        if stand_ins := {x: term for block in self.integrated for x, term in block.terms.items()}:
+            self.terms, self._rewritten = self.terms | stand_ins, None
         gone = {x for block in self.integrated for x in block.latents}
         self.blocks = [block for block in self.blocks if block.latent not in gone]
         gaussian = {x for block in self.whitened for x in block.latents}

@@ -103,7 +103,7 @@ class Recentring:
         draws, new = self._latents(positions, weights), weights.copy()
         with np.errstate(all="ignore"):
             for each in self._whitenings:
-                learnt = np.append(0.0, each.block.approximation.fit(draws))
+                learnt = each.block.learn(draws)
                 old_z, old_widths, _ = self._whitened(each, draws, weights[each.weights])
                 z, widths, error = self._whitened(each, draws, learnt)
                 stretch = np.abs(widths - old_widths).mean(axis=0)

@@ -75,7 +75,7 @@ class _EliminateBack(FrontalOp):
         def step(state: Any, slot: Any, column: Any, g: Any) -> Any:
             front, last, last_slot = state
             front = _write(_write(front, last, last_slot, -2), last, last_slot, -1)
-            pulled = (front @ column[..., None])[..., 0]
+            pulled = _dot(front, column[..., None, :])[..., 0]
             row = xp.where(places == slot, 2 * g + _dot(column, pulled), g - pulled)
             return (front, row, slot), row
 

@@ -21,16 +21,10 @@ from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.ppl.density.batched import Batch, BatchedGraph
-from probgraph.ppl.density.gaussian import costs
 from probgraph.ppl.density.gaussian.costs import Allowance
 from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, Form
-from probgraph.ppl.density.gaussian.quadratic import (
-    TOO_DENSE,
-    Coefficients,
-    Layout,
-    cross_products,
-    require_affordable,
-)
+from probgraph.ppl.density.gaussian.polynomials import Polynomial
+from probgraph.ppl.density.gaussian.quadratic import cross_products, require_affordable
 from probgraph.ppl.density.gaussian.variables import Variables
 
 PROBE = 0.5  # the step of the differences that give ℓ'', in standard deviations of η
@@ -55,17 +49,14 @@ class Approximation:
         allowance: Allowance,
     ) -> None:
         self._terms, self._predictors, self._form = terms, predictors, form
-        self._own = own = form.select(form.columns != OFFSET)
+        self._own = own = form.varying()
         self._is_diagonal, self.size = is_diagonal, form.matrix.shape[0]
         if not is_diagonal:
             require_affordable(own, form, allowance)
         pattern = self._cross_products(abs(own.matrix), abs(form.matrix)).tocoo()
         self._pairs = pattern.row, pattern.col
-        linear = Coefficients(
-            own.columns, np.full_like(own.columns, OFFSET), own.monomials, own.columns
-        )
-        self.layout = Layout(Coefficients.join([Coefficients.of_pairs(own, form, pattern), linear]))
-        allowance.spend(costs.LOOKUP * self.layout.size, TOO_DENSE)
+        linear = Polynomial.linear(own, np.zeros(len(own.columns)))
+        self.pattern = Polynomial.total([Polynomial.bilinear(own, form, pattern), linear])
 
     def prepare(self, x: Node, atoms: Atoms, variables: Variables) -> None:
         """Build the graphs that `fit` evaluates, in the latents' values."""
@@ -83,7 +74,7 @@ class Approximation:
         self._inputs, self._score = BatchedGraph([eta, u]), BatchedGraph([score])
 
     def fit(self, draws: Batch) -> np.ndarray:
-        """The `precision_values` of the layout, for draws of the latents.
+        """The values of `pattern`, for draws of the latents.
 
         ℓ'' comes from a difference of gradients, with a random sign for each entry. That sees a
         kink, and on average leaves out what links two entries, as in a softmax.
@@ -100,7 +91,7 @@ class Approximation:
         linear = own.matrix.T @ np.nan_to_num(score.mean(axis=0)) + products @ u.mean(axis=0)
         values = np.ravel(products[self._pairs]) if len(self._pairs[0]) else np.zeros(0)
         shares = np.where(form.columns[self._pairs[1]] == OFFSET, 1, 0.5)  # the others come twice
-        return self.layout.precision_values(np.append(-shares * values, linear))
+        return np.append(-shares * values, linear)
 
     def _cross_products(self, own: sparse.csr_array, whole: sparse.csr_array) -> sparse.csr_array:
         if not self._is_diagonal:

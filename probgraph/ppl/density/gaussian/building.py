@@ -1,4 +1,4 @@
-"""Building a block, unless it turns out to cost too much or to lose its digits."""
+"""Building a block, unless it turns out to cost too much."""
 
 from __future__ import annotations
 
@@ -9,15 +9,22 @@ import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph.node import toposort
-from probgraph.core.graph.traversal import dependents
+from probgraph.core.graph.traversal import dependents, substitute
 from probgraph.ppl.density.gaussian.approximation import Approximation
-from probgraph.ppl.density.gaussian.block import GaussianBlock, IntegratedBlock, WhitenedBlock
-from probgraph.ppl.density.gaussian.costs import TooCostlyError
-from probgraph.ppl.density.gaussian.degrees import Degrees, predictors_in
+from probgraph.ppl.density.gaussian.block import (
+    GaussianBlock,
+    IntegratedBlock,
+    Parts,
+    WhitenedBlock,
+)
+from probgraph.ppl.density.gaussian.costs import FILLS_IN, TOO_DENSE, Allowance, TooCostlyError
+from probgraph.ppl.density.gaussian.degrees import Degrees, predictors_in, products_in
+from probgraph.ppl.density.gaussian.factors import Storage
 from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, stack_forms
 from probgraph.ppl.density.gaussian.linearise import Lineariser
 from probgraph.ppl.density.gaussian.ordering import order_columns
 from probgraph.ppl.density.gaussian.planning import Attempt
+from probgraph.ppl.density.gaussian.polynomials import Assembly, Polynomial
 from probgraph.ppl.density.gaussian.quadratic import Quadratic
 from probgraph.ppl.density.gaussian.variables import Variable, Variables
 
@@ -30,39 +37,39 @@ def build_block(
     inner: Sequence[GaussianBlock],
 ) -> GaussianBlock:
     """The block, which must not read the `inner` ones."""
-    atoms, allowance = Atoms(), attempt.allowance
+    atoms, allowance = Atoms(), Allowance(attempt.max_cost, attempt.max_steps)
     *firsts, size = itertools.accumulate((x.leaf.size for x in members), initial=0)
-    starts, budget = dict(zip((x.leaf for x in members), firsts)), allowance.left
-    exact = Quadratic(attempt.exact, starts, degrees, atoms, allowance) if attempt.exact else None
-    pattern = [
-        (np.arange(size), np.arange(size)),
-        *(x[:2] for x in (exact.entries if exact else ())),
-    ]
-    if not attempt.approximated:
-        assert exact is not None
-        ordering = order_columns(*map(np.concatenate, zip(*pattern)), size, allowance)
-        if (
-            ordering.levels
-            and budget - allowance.left > attempt.split_cost
-            and not any(x.is_path for x in members)
-        ):
-            raise TooCostlyError("its precision matrix fills in as it is factorised")
-        return IntegratedBlock(members, variables, exact, ordering)
+    starts = dict(zip((x.leaf for x in members), firsts))
+    terms = [variables.terms[x] for x in attempt.exact]
+    exact = Quadratic(terms, starts, degrees, atoms, allowance, attempt.is_closed_form)
 
-    predictors, linearise = (
-        predictors_in(attempt.approximated, degrees),
-        Lineariser(starts, atoms, approximate=True),
-    )
-    form = stack_forms([linearise(x) for x in predictors])
+    def parts(polynomial: Polynomial) -> Parts:
+        pattern = zip(polynomial.pattern(), *(x[:2] for x in exact.entries))
+        i, j = map(np.concatenate, pattern)
+        storage = Storage(order_columns(i, j, size, allowance))
+        assembly = Assembly(polynomial, storage)
+        allowance.spend(assembly.cost, TOO_DENSE)
+        return Parts(members, variables, atoms, exact, storage, assembly)
+
+    if not attempt.approximated:
+        found, rests = parts(exact.polynomial), {}
+        can_split = found.storage.ordering.levels and not any(x.is_path for x in members)
+        if can_split and attempt.max_cost - allowance.left > attempt.max_unsplit_cost:
+            raise TooCostlyError(FILLS_IN)
+        if attempt.is_closed_form and not exact.linear:
+            zeros = {x: pg.zeros_like(x) for x in (*starts, *products_in(terms, degrees))}
+            rests = dict(zip(attempt.exact, substitute(terms, zeros)))
+        return IntegratedBlock(found, rests)
+
+    others = [variables.terms[x] for x in attempt.approximated]
+    predictors = predictors_in(others, degrees)
+    form = stack_forms([*map(Lineariser(starts, atoms, approximate=True), predictors)])
     readers = dependents(toposort(atoms.nodes), (x.leaf for block in inner for x in block.members))
     is_inner = np.isin(np.abs(form.monomials), atoms.numbers_of_readers(readers)).any(axis=1)
     if (is_inner & (form.columns != OFFSET)).any():
         raise TooCostlyError(f"{inner[0].latents[0].label} scales it")
-    approximation = Approximation(
-        attempt.approximated, predictors, form.select(~is_inner), attempt.is_diagonal, allowance
+    form = form.select(~is_inner)
+    approximation = Approximation(others, predictors, form, attempt.is_diagonal, allowance)
+    return WhitenedBlock(
+        parts(Polynomial.total([exact.polynomial, approximation.pattern])), approximation
     )
-    pattern.append(
-        approximation.layout.graphs(pg.zeros(approximation.layout.size), atoms, size)[0][:2]
-    )
-    ordering = order_columns(*map(np.concatenate, zip(*pattern)), size, allowance)
-    return WhitenedBlock(members, variables, exact, approximation, atoms, ordering)

@@ -18,6 +18,9 @@ MULTIPLY_ADD = 0.3  # within a dense product or factorisation
 LOOP_STEP = 80.0  # through the four loops of a sparse factorisation and its solves
 LEAPFROG, PER_COORDINATE = 1000.0, 8.0  # the sampler's own share of a step
 
+TOO_DENSE = "its precision matrix has too many entries"
+FILLS_IN = "its precision matrix fills in as it is factorised"
+
 
 class TooCostlyError(Exception):
     """A rewrite would cost more than it could gain. The message says what would."""

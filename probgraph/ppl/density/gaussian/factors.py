@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -12,8 +11,8 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.primitives.linalg.frontal import Eliminate, Substitute, split_factor
 from probgraph.distributions.numerics import triangular
-from probgraph.ppl.density.gaussian.forms import pairs_within, scatter, take
-from probgraph.ppl.density.gaussian.ordering import Front, Level, Ordering
+from probgraph.ppl.density.gaussian.forms import add_at, pairs_within, scatter, take
+from probgraph.ppl.density.gaussian.ordering import Level, Ordering
 
 
 class Entries(NamedTuple):
@@ -22,6 +21,56 @@ class Entries(NamedTuple):
     i: np.ndarray
     j: np.ndarray
     values: Node
+
+
+class Storage:
+    """A vector for the entries of A and of its factor: each level's in turn, then the front's.
+
+    Attributes:
+        order: The columns, in the order of elimination. `rank` is its inverse.
+        i, j: The row and the column of each stored entry.
+    """
+
+    def __init__(self, ordering: Ordering) -> None:
+        self.ordering, (levels, front) = ordering, ordering
+        self.order = np.concatenate([x.pivots for x in (*levels, front)])
+        self.rank = np.argsort(self.order)
+        in_front = front.pivots.repeat(front.members.shape[1]), front.pivots[front.members.ravel()]
+        pairs = [*(part for level in levels for part in level.entries()), in_front]
+        self.i, self.j = map(np.concatenate, zip(*pairs))
+        keys = self._keys(self.i, self.j)[: len(self.i) - front.members.size]
+        self._sorter, self._sorted_keys = np.argsort(keys), np.sort(keys)
+        self._diagonal = self.places(np.arange(len(self.order)), np.arange(len(self.order)))
+
+    def places(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        front, size, keys = self.ordering.front, len(self.rank), self._keys(i, j)
+        step, other = np.array(np.divmod(keys, size)) - (size - len(front.pivots))
+        places, is_level = np.zeros(len(keys), int), step < 0
+        places[is_level] = self._sorter[np.searchsorted(self._sorted_keys, keys[is_level])]
+        in_front = step[~is_level] * front.members.shape[1] + front.slots[other[~is_level]]
+        places[~is_level] = len(self._sorter) + in_front
+        return places
+
+    def add(self, entries: Sequence[Entries], stored: Node) -> Node:
+        """Add to the storage, or to its end, which is what is left after some levels."""
+        for i, j, values in entries:
+            stored = add_at(stored, self.places(i, j) - (len(self.i) - stored.size), values)
+        return stored
+
+    def identity(self) -> np.ndarray:
+        return np.bincount(self._diagonal, minlength=len(self.i)).astype(float)
+
+    def diagonal(self, stored: Node) -> Node:
+        return take(stored, self._diagonal)
+
+    def times(self, stored: Node, x: Node) -> Node:
+        """A x."""
+        mirrored = scatter(stored * (self.i != self.j) * x[self.i], self.j, x.size)
+        return add_at(mirrored, self.i, stored * x[self.j])
+
+    def _keys(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
+        first, second = self.rank[i], self.rank[j]
+        return np.minimum(first, second) * len(self.rank) + np.maximum(first, second)
 
 
 class Factor(Protocol):
@@ -65,19 +114,16 @@ class _LevelFactor(NamedTuple):
 class SparseFactor:
     """R = L √D, where L is unit triangular in the order of elimination."""
 
-    def __init__(self, entries: Sequence[Entries], ordering: Ordering) -> None:
-        self._order = np.concatenate([x.pivots for x in (*ordering.levels, ordering.front)])
-        self._rank, self._front = np.argsort(self._order), ordering.front
-        self._index_storage(ordering)
+    def __init__(self, stored: Node, storage: Storage) -> None:
+        self._storage, self._order, self._rank = storage, storage.order, storage.rank
+        self._front, diagonal = storage.ordering.front, storage.diagonal(stored)
         self._levels: list[_LevelFactor] = []
-        stored = self._add(entries, pg.zeros(self._storage_size))
-        for level in ordering.levels:
+        for level in storage.ordering.levels:
             stored = self._eliminate(level, stored)
         pivots = [*(x.pivots for x in self._levels), self._factorise_front(stored)]
-        pivots = take(pg.concatenate(pivots), self._rank)
-        self._roots = pg.sqrt(pivots)
-        self.log_diagonal = pg.log(pivots) / 2
-        self.cancellation = pg.max(diagonal_of(entries, pivots.size) / pivots)
+        in_order = take(pg.concatenate(pivots), self._rank)
+        self._roots, self.log_diagonal = pg.sqrt(in_order), pg.log(in_order) / 2
+        self.cancellation = pg.max(diagonal / in_order)
 
     def solve(self, b: Node) -> Node:
         b, done = take(b, self._order), []
@@ -93,32 +139,6 @@ class SparseFactor:
             own = b[b.size - x.size - level.pivots.size : b.size - x.size]
             x = pg.concatenate([own - level.transposed_times(x), x])
         return take(x, self._rank)
-
-    def _index_storage(self, ordering: Ordering) -> None:
-        """One vector holds each level's entries in turn, and then the rows of the front."""
-        keys = [self._keys(*part) for level in ordering.levels for part in level.entries()]
-        keys = np.concatenate([np.zeros(0, int), *keys])
-        self._sorter, self._sorted_keys = np.argsort(keys), np.sort(keys)
-        self._storage_size = len(keys) + self._front.members.size
-
-    def _keys(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
-        first, second = self._rank[i], self._rank[j]
-        return np.minimum(first, second) * len(self._rank) + np.maximum(first, second)
-
-    def _add(self, entries: Sequence[Entries], stored: Node) -> Node:
-        """Add to what is left of the storage, which is its end."""
-        front, size = self._front, len(self._rank)
-        for i, j, values in (x for x in entries if len(x.i)):
-            keys = self._keys(i, j)
-            step, other = np.array(np.divmod(keys, size)) - (size - len(front.pivots))
-            places, is_level = np.zeros(len(keys), int), step < 0
-            places[is_level] = self._sorter[np.searchsorted(self._sorted_keys, keys[is_level])]
-            in_front = step[~is_level] * front.members.shape[1] + front.slots[other[~is_level]]
-            places[~is_level] = len(self._sorter) + in_front
-            stored = stored.at[(places - (self._storage_size - stored.size)).astype("i4")].add(
-                values
-            )
-        return stored
 
     def _eliminate(self, level: Level, stored: Node) -> Node:
         """Subtract B D⁻¹ B' from the later columns, where B has the level's border and links."""
@@ -151,10 +171,10 @@ class SparseFactor:
             ),
             (columns[e], columns[f], take(factor.links, e) * take(links, f)),
         ]
-        return self._add([Entries(i, j, -pg.ravel(x)) for i, j, x in updates], stored)
+        return self._storage.add([Entries(i, j, -pg.ravel(x)) for i, j, x in updates], stored)
 
     def _factorise_front(self, stored: Node) -> Node:
-        front: Front = self._front
+        front = self._front
         if not stored.size:
             return stored
         rows = stored.reshape(front.members.shape)
@@ -175,20 +195,19 @@ class SparseFactor:
 
 
 class UpdatedFactor:
-    """A factor of R R' + U' U, where U has few rows, which would fill R in.
+    """A factor of R R' ± U' U, where U has few rows, which would fill R in.
 
-    With Y = U R⁻ᵀ and I + Y Y' = C C', its inverse is (I - Y' (C + I)⁻ᵀ C⁻¹ Y) R⁻¹ (Andrews 1968).
+    With Y = U R⁻ᵀ and I ± Y Y' = C C', its inverse is (I ∓ Y' (C + I)⁻ᵀ C⁻¹ Y) R⁻¹ (Andrews 1968).
     """
 
-    def __init__(self, base: Factor, rows: Node) -> None:
-        row = pg.tensor("row", rows.shape[1])
-        self._base, self._rows = base, pg.vectorize(base.solve(row), {row: rows})
-        identity = pg.eye(len(rows))
-        inner = identity + self._rows @ self._rows.T
-        self._root = triangular.cholesky(inner)
+    def __init__(self, base: Factor, rows: Node, sign: int = 1) -> None:
+        row, identity = pg.tensor("row", rows.shape[1]), pg.eye(len(rows))
+        self._base, self._rows, self._sign = base, pg.vectorize(base.solve(row), {row: rows}), sign
+        self._root = triangular.cholesky(identity + sign * (self._rows @ self._rows.T))
         self._shifted = self._root + identity
         self.log_diagonal = base.log_diagonal + triangular.log_diagonal_sum(self._root) / row.size
-        self.cancellation = pg.maximum(base.cancellation, pg.max(triangular.diagonal(inner)))
+        lost = pg.max(pg.square(self._root if sign > 0 else 1 / triangular.diagonal(self._root)))
+        self.cancellation = pg.maximum(base.cancellation, lost)
 
     def solve(self, b: Node) -> Node:
         return self._shrink(self._base.solve(b), self._root, self._shifted)
@@ -198,18 +217,19 @@ class UpdatedFactor:
 
     def _shrink(self, b: Node, first: Node, second: Node) -> Node:
         half = triangular.solve_vector(first, self._rows @ b)
-        return b - triangular.solve_vector(second, half, transposed=True) @ self._rows
+        return b - self._sign * triangular.solve_vector(second, half, transposed=True) @ self._rows
 
 
-def diagonal_of(entries: Sequence[Entries], size: int) -> Node:
-    parts = (scatter(take(x, np.flatnonzero(i == j)), i[i == j], size) for i, j, x in entries)
-    return functools.reduce(pg.add, parts)
+def factorise(stored: Node, storage: Storage, wide_rows: Sequence[Node], anchors: np.ndarray) -> Factor:
+    """The factor of a sparse matrix plus U' U, where U has the wide rows.
 
-
-def times(entries: Sequence[Entries], x: Node) -> Node:
-    """A x."""
-    parts = (
-        scatter(values * x[j], i, x.size) + scatter(values * (i != j) * x[i], j, x.size)
-        for i, j, values in entries
-    )
-    return functools.reduce(pg.add, parts)
+    A wide row may be all that makes the sum definite, as is a sum-to-zero constraint on a map. So
+    the diagonal is doubled at some `anchors` that it reads, and that is undone last.
+    """
+    if not wide_rows:
+        return SparseFactor(stored, storage)
+    extra = take(storage.diagonal(stored), anchors)
+    anchored = SparseFactor(storage.add([Entries(anchors, anchors, extra)], stored), storage)
+    factor = UpdatedFactor(anchored, pg.concatenate(wide_rows))
+    rows = pg.sqrt(extra)[:, None] * (anchors[:, None] == np.arange(len(storage.order)))
+    return UpdatedFactor(factor, rows, -1) if len(anchors) else factor

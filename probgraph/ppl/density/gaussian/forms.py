@@ -49,6 +49,13 @@ class Form(NamedTuple):
         """With only some entries of u."""
         return Form(self.matrix[:, is_kept], self.columns[is_kept], self.monomials[is_kept])
 
+    def varying(self) -> Form:
+        """Its terms that read x."""
+        return self.select(self.columns != OFFSET)
+
+    def offset(self) -> Form:
+        return self.select(self.columns == OFFSET)
+
     def take(self, rows: np.ndarray) -> Form:
         return self._replace(matrix=self.matrix[np.ravel(rows)])._compact()
 
@@ -187,8 +194,17 @@ def take(x: Node, places: np.ndarray) -> Node:
 
 def scatter(values: Node, places: np.ndarray, size: int) -> Node:
     """A vector of `size` entries, to which each value is added at its place."""
+    return add_at(pg.zeros(size), places, values)
+
+
+def add_at(total: Node, places: np.ndarray, values: Node) -> Node:
+    """total[places] += values, with no scatter if the places are a run, or all the same."""
     if not len(places):
-        return pg.zeros(size)
-    if np.array_equal(places, (first := int(places[0])) + np.arange(len(places))):
-        return pg.pad(values, (first, size - first - len(places)))
-    return pg.zeros(size).at[places].add(values)
+        return total
+    if (places == (first := int(places[0]))).all():
+        places, values = places[:1], values.sum(0, keepdims=True)
+    if np.array_equal(places, first + np.arange(len(places))):
+        return total + pg.pad(
+            values, [(first, len(total) - first - len(places)), *[(0, 0)] * (total.ndim - 1)]
+        )
+    return total.at[places].add(values)

@@ -18,11 +18,10 @@ import numpy as np
 from scipy import sparse
 
 from probgraph.ppl.density.gaussian import costs
-from probgraph.ppl.density.gaussian.costs import Allowance, TooCostlyError
+from probgraph.ppl.density.gaussian.costs import FILLS_IN, Allowance, TooCostlyError
 
 MIN_LEVEL, MIN_LEVEL_SHARE = 32, 0.2  # of the columns that are left
 MAX_FRONT_LOOP = 48  # a larger dense matrix is quicker by LAPACK
-_FILLS_IN = "its precision matrix fills in as it is factorised"
 
 
 class Level(NamedTuple):
@@ -77,7 +76,7 @@ def order_columns(i: np.ndarray, j: np.ndarray, size: int, allowance: Allowance)
         allowance.spend(
             2 * costs.LOOKUP * float(counts @ (counts / 2 + width + 2))
             + costs.MULTIPLY_ADD * len(pivots) * (width + 6) ** 2,
-            _FILLS_IN,
+            FILLS_IN,
         )
         named = links.data, left[~is_border][links.indices], links.indptr
         levels.append(
@@ -131,7 +130,7 @@ def _front(graph: sparse.csr_array, allowance: Allowance) -> Front:
             best = _greedy_front(graph, min(widest, size - 1), newest_first) or best
     if cost(best.members.shape[1]) == math.inf:
         raise TooCostlyError("its factorisation is a long loop, which suits only threads")
-    allowance.spend(cost(best.members.shape[1]), _FILLS_IN)
+    allowance.spend(cost(best.members.shape[1]), FILLS_IN)
     return best
 
 

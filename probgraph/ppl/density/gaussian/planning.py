@@ -22,16 +22,20 @@ from probgraph.distributions import constraints
 from probgraph.distributions.base.tree import nodes_of
 from probgraph.imports import importing
 from probgraph.ppl.density.coordinates import Coordinates
-from probgraph.ppl.density.gaussian.costs import Allowance, TooCostlyError
+from probgraph.ppl.density.gaussian.costs import FILLS_IN, TooCostlyError
 from probgraph.ppl.density.gaussian.degrees import (
     AFFINE,
     NONLINEAR,
     Degrees,
     degrees_in,
-    predictors_in,
     scales_in,
 )
-from probgraph.ppl.density.gaussian.variables import Variable, Variables, without_finiteness_checks
+from probgraph.ppl.density.gaussian.variables import (
+    Variable,
+    Variables,
+    with_row_scales_outside,
+    without_finiteness_checks,
+)
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent, Observed, Term
 
@@ -45,6 +49,7 @@ RULES = {
 }
 MIN_EFFECTS, MAX_LATENTS, MAX_BLOCKS = 4, 64, 4
 MAX_ERROR = 0.01  # that rounding may make in a log density
+MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step from which it pays
 # What a block may add to a leapfrog step: so many times its cost, and so many nanoseconds more.
 INTEGRATION_GAIN, WHITENING_GAIN, FREE_COST = 130, 6, 6e4
 
@@ -86,6 +91,28 @@ class Plan(NamedTuple):
         ]
 
 
+class Attempt(NamedTuple):
+    """One way to treat a block.
+
+    Attributes:
+        exact: The terms that are Gaussian, and taken as they are.
+        approximated: The others. With none, the block is integrated out.
+        max_cost: What it may add to a gradient.
+        max_steps: The longest loop that it may add.
+        max_unsplit_cost: What it may add if its first level could be a block by itself.
+        is_closed_form: Whether to spare the pass over the rows, at the price of some digits.
+        is_diagonal: Whether the approximation leaves out what links two entries.
+    """
+
+    exact: Sequence[Term]
+    approximated: Sequence[Term]
+    max_cost: float
+    max_steps: float
+    max_unsplit_cost: float = math.inf
+    is_closed_form: bool = False
+    is_diagonal: bool = False
+
+
 class Planner:
     """Finds the `Plan` of one density.
 
@@ -105,40 +132,49 @@ class Planner:
         policy: Policy,
         disabled: Collection[str],
     ) -> None:
-        self._model, self._coordinates = model, coordinates
+        self._model, self._terms, self._coordinates = model, terms, coordinates
         self._policy, self._disabled = policy, disabled
-        values = {
-            x.latent: x.value for x in coordinates if _is_unbounded(x.latent) and x.value.size
-        }
-        self._values = values = {x: value for x, value in values.items() if x in terms}
-        self._terms = terms
         self._blocks: list[GaussianBlock] = []
-        self._reasons: dict[Latent, str] = {}
 
     def plan(self, step_cost: Callable[[], float]) -> Plan:
-        """The plan, for a density whose leapfrog steps would cost so many nanoseconds without it."""
-        values, self._step_cost = self._values, functools.cache(step_cost)
-        if sum(x.size for x in values.values()) < MIN_EFFECTS or {*RULES} <= {*self._disabled}:
-            return Plan()
-        if len(values) > MAX_LATENTS:
-            values = {x: value for x, value in values.items() if value.size > 1}
-        terms = [*map(without_finiteness_checks, self._terms.values())]
-        terms = phases.optimise(terms, self._disabled, final=False)
-        self._variables = variables = Variables(values, dict(zip(self._terms, terms)))
-        self._order = toposort(variables.terms.values())
-        left = [x for x in variables.by_latent.values() if self._is_gaussian(x)]
-        left.sort(key=lambda x: -x.leaf.size)
-        for seed in left[:MAX_LATENTS]:
-            if seed.latent in self._placed() or len(self._blocks) == MAX_BLOCKS:
+        """The plan, for a density whose leapfrog step would cost so many nanoseconds without it."""
+        self._step_cost = functools.cache(step_cost)
+        candidates, reasons = self._candidates(), {}
+        for seed in candidates:
+            if seed.latent in self._placed():
                 continue
             try:
-                self._blocks.append(self._block_from(seed, left))
+                self._blocks.append(self._block_from(seed, candidates))
             except TooCostlyError as error:
-                self._reasons[seed.latent] = str(error)
-        left_out = {x: why for x, why in self._reasons.items() if x not in self._placed()}
-        return Plan(
-            self._blocks, {x: why for x, why in left_out.items() if values[x].size >= MIN_EFFECTS}
-        )
+                if seed.leaf.size >= MIN_EFFECTS:
+                    reasons[seed.latent] = str(error)
+        return Plan(self._blocks, {x: why for x, why in reasons.items() if x not in self._placed()})
+
+    def _candidates(self) -> list[Variable]:
+        """The variables whose own priors are Gaussian, largest first. It readies the analysis."""
+        unbounded = [x for x in self._coordinates if _is_unbounded(x.latent) and x.value.size]
+        unbounded.sort(key=lambda x: -x.value.size)
+        values = {x.latent: x.value for x in unbounded[:MAX_LATENTS] if x.latent in self._terms}
+        if sum(x.size for x in values.values()) < MIN_EFFECTS or {*RULES} <= {*self._disabled}:
+            return []
+        terms = [*map(without_finiteness_checks, self._terms.values())]
+        terms = with_row_scales_outside(phases.optimise(terms, self._disabled, final=False))
+        self._variables = variables = Variables(values, dict(zip(self._terms, terms)))
+        self._order = toposort(variables.terms.values())
+        observed = [x for x in self._terms if isinstance(x, Observed)]
+        self._parameters = bind(self._model, nodes_of([x.distribution for x in observed]))
+        forwards = {x: [variable.forward] for x, variable in variables.by_latent.items()}
+        self._parents = {
+            x.latent: {
+                *free_variables([x.forward, *x.typical, *x.frame, *forwards.get(x.latent, [])])
+            }
+            for x in self._coordinates
+        }
+        return [
+            x
+            for x in variables.by_latent.values()
+            if self._degrees([x]).get(variables.terms[x.latent], 0) < NONLINEAR
+        ]
 
     def _placed(self) -> set[Latent]:
         return {x for block in self._blocks for x in block.latents}
@@ -146,169 +182,115 @@ class Planner:
     def _degrees(self, members: Sequence[Variable]) -> Degrees:
         return degrees_in((x.leaf for x in members), self._order)
 
-    def _is_gaussian(self, x: Variable) -> bool:
-        prior = self._variables.terms[x.latent]
-        return degrees_in([x.leaf], toposort([prior])).get(prior, 0) < NONLINEAR
-
     def _block_from(self, seed: Variable, candidates: Sequence[Variable]) -> GaussianBlock:
+        """The best block that has the seed in it."""
         if reason := self._obstacle(seed, []):
             raise TooCostlyError(reason)
         group = self._grow([seed], [x for x in candidates if x.latent not in self._placed()])
-        failure = TooCostlyError("its scale is known, so the sampler's metric does as well")
+        failure = TooCostlyError("no rule that is switched on applies")
         for members in [group, [seed]][: 1 + (len(group) > 1)]:
-            for attempt in self._attempts(members, is_last=len(members) == 1):
+            fills_in = False
+            for attempt in self._attempts(members):
                 try:
-                    with importing:
-                        from probgraph.ppl.density.gaussian.building import build_block
-                    block = build_block(
-                        members, self._variables, self._degrees(members), attempt, self._blocks
-                    )
-                    if attempt.approximated or self._is_accurate(block):
-                        return block
-                    failure = TooCostlyError("its precision matrix is singular, or nearly so")
+                    if attempt.is_diagonal or not fills_in:
+                        return self._build(members, attempt)
                 except TooCostlyError as error:
-                    failure = error
+                    failure, fills_in = error, str(error) == FILLS_IN
         raise failure
 
-    def _is_accurate(self, block: GaussianBlock) -> bool:
-        """Whether rounding does no harm where every coordinate is 0, and any other input is 1."""
-        values: dict[Node, np.ndarray] = {
-            x: np.ones(x.shape, x.dtype) for x in free_variables([block.error])
-        }
+    def _build(self, members: Sequence[Variable], attempt: Attempt) -> GaussianBlock:
+        with importing:
+            from probgraph.ppl.density.gaussian.building import build_block
+        block = build_block(members, self._variables, self._degrees(members), attempt, self._blocks)
+        if attempt.approximated:
+            return block
+        error = self._at_origin(block.error)
+        if attempt.is_closed_form and not error < MAX_CLOSED_FORM_ERROR:
+            return self._build(members, attempt._replace(is_closed_form=False))
+        if not error < MAX_ERROR:
+            raise TooCostlyError("its precision matrix is singular, or nearly so")
+        return block
+
+    def _at_origin(self, node: Node) -> float:
+        """A scalar's value where every coordinate is 0, and any other input is 1."""
+        graphs = [node, *(x.forward for x in self._coordinates)]
+        values = {x: np.ones(x.shape, x.dtype) for x in free_variables(graphs)}
         for x in self._coordinates:
-            inputs = {y: np.ones(y.shape, y.dtype) for y in free_variables([x.forward])}
-            (values[x.value],) = evaluate(
-                [x.forward], inputs | values | {x.free: np.zeros(x.free.shape)}
-            )
-        return bool(evaluate([block.error], values)[0] < MAX_ERROR)
+            (values[x.value],) = evaluate([x.forward], values | {x.free: np.zeros(x.free.shape)})
+        return float(evaluate([node], values)[0])
 
     def _obstacle(self, x: Variable, members: Sequence[Variable]) -> str | None:
         """Why a variable cannot join these, or start a block."""
         inside = self._placed() | {x.latent, *(member.latent for member in members)}
-        for other in self._coordinates:
-            variable = self._variables.by_latent.get(other.latent)
-            reads = [
-                other.forward,
-                *other.typical,
-                *other.frame,
-                *[variable.forward if variable else other.value],
-            ]
-            if other.latent not in inside and not {x.leaf, x.value}.isdisjoint(
-                free_variables(reads)
-            ):
-                return f"the prior of {other.latent.label} depends on it"
+        for other, parents in self._parents.items():
+            if other not in inside and (x.leaf in parents or x.value in parents):
+                return f"the prior of {other.label} depends on it"
         for block in self._blocks:
-            if x.leaf in {*free_variables(self._scales(block.members))}:
+            if not {x.leaf, x.value}.isdisjoint(free_variables(self._scales(block.members))):
                 return f"it scales {block.latents[0].label}"
-        return None
+        return f"there are {MAX_BLOCKS} blocks already" if len(self._blocks) == MAX_BLOCKS else None
 
     def _grow(self, members: list[Variable], candidates: Sequence[Variable]) -> list[Variable]:
-        """The members, and each candidate that shares a predictor with them and spoils none."""
-        degrees, terms = self._degrees(members), self._variables.terms.values()
-        for x in candidates:
-            if any(x is member for member in members) or self._obstacle(x, members):
-                continue
-            own, joint = self._degrees([x]), self._degrees([*members, x])
-            is_joined = any(own.get(node) == AFFINE == joint[node] for node in degrees)
-            is_kept = all(joint[node] == n for node, n in degrees.items() if n == AFFINE)
-            is_exact = [
-                all(found.get(term, 0) < NONLINEAR for term in terms) for found in (degrees, joint)
-            ]
-            if (
-                is_kept
-                and is_exact[0] == is_exact[1]
-                and (is_joined or self._has_unknown_scale([x]))
+        """The members, and each candidate that belongs with them and raises no node's degree."""
+        degrees, others = self._degrees(members), [x for x in candidates if x is not members[0]]
+        count = 0
+        while count < len(members):  # a parent can join only once its children have
+            count = len(members)
+            for x in (
+                x for x in others if x.leaf not in degrees and not self._obstacle(x, members)
             ):
-                return self._grow([*members, x], candidates)
+                own, joint = self._degrees([x]), self._degrees([*members, x])
+                is_kept = all(joint[node] == degree for node, degree in degrees.items())
+                is_kept &= self._is_gaussian(degrees) == self._is_gaussian(joint)
+                is_joined = any(own.get(node) == AFFINE == joint[node] for node in degrees)
+                if is_kept and (is_joined or self._reads_latents(self._scales([x]))):
+                    members, degrees = [*members, x], joint
         return members
 
-    def _scales(self, members: Sequence[Variable]) -> list[Node]:
-        """What multiplies the members in their priors, in factors, or on their way to a parameter."""
-        terms, degrees = self._variables.terms, self._degrees(members)
-        found = scales_in(
-            [node for x, node in terms.items() if not isinstance(x, Observed)], degrees
-        )
-        parameters = [
-            node for x in terms if isinstance(x, Observed) for node in nodes_of(x.distribution)
-        ]
-        parameters = bind(self._model, parameters)
-        return found + scales_in(
-            parameters, degrees_in((x.value for x in members), toposort(parameters))
-        )
+    def _is_gaussian(self, degrees: Degrees) -> bool:
+        return all(degrees.get(term, 0) < NONLINEAR for term in self._variables.terms.values())
 
-    def _has_unknown_scale(self, members: Sequence[Variable]) -> bool:
-        return self._reads_latents(self._scales(members))
+    def _scales(self, members: Sequence[Variable]) -> list[Node]:
+        """What multiplies the members in priors and factors, or on their way to a parameter."""
+        terms = [node for x, node in self._variables.terms.items() if not isinstance(x, Observed)]
+        as_written = degrees_in((x.value for x in members), toposort(self._parameters))
+        return scales_in(terms, self._degrees(members)) + scales_in(self._parameters, as_written)
 
     def _reads_latents(self, nodes: Sequence[Node]) -> bool:
-        latents = {x.value for x in self._coordinates} | {
-            x.leaf for x in self._variables.by_latent.values()
-        }
-        return not latents.isdisjoint(free_variables(nodes))
+        latents = {x.value for x in self._coordinates}
+        return not latents.isdisjoint(free_variables(self._variables.in_values(nodes)))
 
-    def _attempts(self, members: Sequence[Variable], is_last: bool) -> Iterator[Attempt]:
+    def _attempts(self, members: Sequence[Variable]) -> Iterator[Attempt]:
         """What to try with these members, best first."""
         degrees, size = self._degrees(members), sum(x.leaf.size for x in members)
         terms = {x: node for x, node in self._variables.terms.items() if node in degrees}
         inner = dependents(self._order, (x.leaf for block in self._blocks for x in block.members))
-        scaled = sum(x.leaf.size for x in members if self._has_unknown_scale([x]))
+        exact = [x for x, node in terms.items() if degrees[node] < NONLINEAR and node not in inner]
         rest = sum(x.free.size for x in self._coordinates) - size
-        is_gaussian = {
-            x: degrees[node] < NONLINEAR and node not in inner for x, node in terms.items()
-        }
+        can_integrate = len(exact) == len(terms) and rest and INTEGRATE not in self._disabled
+        scaled = sum(x.leaf.size for x in members if self._reads_latents(self._scales([x])))
         is_large = size >= self._policy.min_size and self._reads_latents(
             scales_in(terms.values(), degrees)
         )
-        if scaled < MIN_EFFECTS and not is_large:
+        if scaled < MIN_EFFECTS and not (is_large and can_integrate):
+            raise TooCostlyError("its scale is known, so the sampler's metric does as well")
+
+        step, max_steps = self._step_cost(), self._policy.max_steps
+        cheap = WHITENING_GAIN * step + FREE_COST
+        if can_integrate:
+            dear, unsplit = INTEGRATION_GAIN * step / math.sqrt(rest), cheap + 5 * FREE_COST
+            yield Attempt(exact, [], max(cheap, dear), max_steps, unsplit, step > CLOSED_FORM_STEP)
+        priors = [x for x in exact if not isinstance(x, Observed)]
+        if WHITEN in self._disabled or scaled < MIN_EFFECTS or len(priors) == len(terms):
             return
-        cheap, steps = WHITENING_GAIN * self._step_cost() + FREE_COST, self._policy.max_steps
-        if all(is_gaussian.values()) and INTEGRATE not in self._disabled and rest:
-            dear = INTEGRATION_GAIN * self._step_cost() / math.sqrt(rest)
-            yield Attempt(
-                [*terms.values()], [], Allowance(max(cheap, dear), steps), cheap + 5 * FREE_COST
-            )
-        if WHITEN in self._disabled or scaled < MIN_EFFECTS:
-            return
-        exact = [
-            node for x, node in terms.items() if is_gaussian[x] and not isinstance(x, Observed)
-        ]
-        others = [node for node in terms.values() if node not in set(exact)]
-        if not others:
-            return
-        predictors = predictors_in(others, degrees)
-        if any(
-            node.op.bodies or node.type.parts
-            for node in toposort(others, stop=set(predictors).__contains__)
-            if node in degrees
-        ):
-            raise TooCostlyError("it enters a loop, which no sparse Gaussian approximates")
-        yield Attempt(exact, others, Allowance(cheap, steps))
-        if is_last:
-            own = [terms[x.latent] for x in members if x.latent in terms]
-            exact = [node for node in exact if node in set(own)]
-            yield Attempt(
-                exact,
-                [node for node in terms.values() if node not in set(exact)],
-                Allowance(cheap, steps),
-                is_diagonal=True,
-            )
-
-
-class Attempt(NamedTuple):
-    """One way to treat a block.
-
-    Attributes:
-        exact: The terms that are Gaussian, and taken as they are.
-        approximated: The others. With none, the block is integrated out.
-        allowance: What it may cost.
-        split_cost: What it may cost if its priors are independent, so that it could be split.
-        is_diagonal: Whether the approximation leaves out what links two entries.
-    """
-
-    exact: Sequence[Node]
-    approximated: Sequence[Node]
-    allowance: Allowance
-    split_cost: float = math.inf
-    is_diagonal: bool = False
+        read = toposort(terms.values(), stop=lambda x: x not in degrees)
+        if any(x.type.parts or x.op.calls_host for x in read if x in degrees):
+            raise TooCostlyError("it enters a loop or a solver, which ties its entries together")
+        yield Attempt(priors, [x for x in terms if x not in priors], cheap, max_steps)
+        if len(members) == 1:
+            own = [x for x in priors if x is members[0].latent]
+            others = [x for x in terms if x not in own]
+            yield Attempt(own, others, cheap, max_steps, is_diagonal=True)
 
 
 def _is_unbounded(latent: Latent) -> bool:

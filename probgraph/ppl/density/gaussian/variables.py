@@ -176,6 +176,18 @@ def _after(first: Node, rest: Node) -> Node:
     return pg.concatenate([pg.broadcast_to(first, (1, *rest.shape[1:])), rest])
 
 
+def with_row_scales_outside(terms: Sequence[Node]) -> list[Node]:
+    """(r / s)² as r² / s / s, where s is an array, so that the rows of r keep their common terms."""
+
+    def change(_: Node, node: Node) -> Node:
+        if node.op is not pg.square or (ratio := node.inputs[0]).op is not pg.divide:
+            return node
+        residual, scale = ratio.inputs
+        return pg.square(residual) / scale / scale if scale.ndim and not scale.is_constant else node
+
+    return transform(terms, change)
+
+
 def without_finiteness_checks(term: Node) -> Node:
     """The term without the check, in a distribution's `log_prob`, that its value is finite.
 
@@ -183,7 +195,7 @@ def without_finiteness_checks(term: Node) -> Node:
     """
 
     def is_impossible(x: Node) -> bool:
-        if x.op is SELECT:
+        if x.op in (SELECT, GUARD):
             return all(map(is_impossible, x.inputs[1:]))
         return (value := known_value(x)) is not None and not (value > -math.inf).any()
 

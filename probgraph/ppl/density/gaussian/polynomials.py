@@ -1,0 +1,129 @@
+"""A quadratic polynomial in x with monomials for coefficients, and its evaluation as A and c."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from probgraph import core as pg
+from probgraph.core.graph.node import Node
+from probgraph.ppl.density.gaussian import costs
+from probgraph.ppl.density.gaussian.factors import Storage
+from probgraph.ppl.density.gaussian.forms import (
+    OFFSET,
+    Atoms,
+    Form,
+    add_at,
+    distinct_rows,
+    stack_monomials,
+)
+
+TILE_WIDTHS = 1, 8, 32
+
+
+class Polynomial(NamedTuple):
+    """The sum of values[k] monomials[k] x[i[k]] x[j[k]], where i ≥ j, and x[OFFSET] is 1."""
+
+    i: np.ndarray
+    j: np.ndarray
+    monomials: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def linear(cls, form: Form, values: np.ndarray) -> Polynomial:
+        """values @ u, where u has the terms of a form."""
+        return cls(form.columns, np.full_like(form.columns, OFFSET), form.monomials, values)
+
+    @classmethod
+    def bilinear(cls, a: Form, b: Form, matrix: sparse.coo_array) -> Polynomial:
+        """u @ matrix @ v, where u and v have the terms of two forms."""
+        ends = a.columns[matrix.row], b.columns[matrix.col]
+        monomials = np.hstack([a.monomials[matrix.row], b.monomials[matrix.col]])
+        return cls(np.maximum(*ends), np.minimum(*ends), monomials, matrix.data)
+
+    @classmethod
+    def total(cls, parts: Sequence[Polynomial]) -> Polynomial:
+        i, j, monomials, values = zip(*parts)
+        return cls(np.hstack(i), np.hstack(j), stack_monomials(monomials), np.hstack(values))
+
+    def pattern(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where its precision matrix has entries."""
+        return self.i[self.j != OFFSET], self.j[self.j != OFFSET]
+
+
+class Assembly:
+    """Writes a polynomial as constant + c' x - x' A x / 2, whatever its values are.
+
+    Attributes:
+        size: The length of its values once they are packed.
+        cost: That of its graphs.
+    """
+
+    def __init__(self, terms: Polynomial, storage: Storage) -> None:
+        i, j, monomials, _ = terms
+        self._kinds = j != OFFSET, (i != OFFSET) & (j == OFFSET), i == OFFSET
+        self._signs = np.where(j == OFFSET, 1, np.where(i == j, -2, -1))
+        places = storage.places(*terms.pattern()), i[self._kinds[1]], i[self._kinds[2]] * 0
+        sizes = len(storage.i), len(storage.order), 1
+        self._tiles = [
+            _Tiles(own, monomials[kind], size)
+            for own, kind, size in zip(places, self._kinds, sizes)
+        ]
+        self.size, self.cost = sum(x.size for x in self._tiles), sum(x.cost for x in self._tiles)
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        values = values * self._signs
+        return np.hstack([x.pack(values[kind]) for x, kind in zip(self._tiles, self._kinds)])
+
+    def graphs(self, packed: Node, atoms: Atoms, factor: Node | float = 1.0) -> list[Node]:
+        """The stored entries of A, c and the constant, each times a factor."""
+        parts = pg.split(packed, np.cumsum([x.size for x in self._tiles[:-1]]).tolist())
+        return [x.graph(part, atoms, factor) for x, part in zip(self._tiles, parts)]
+
+
+class _Tiles:
+    """A vector that is a sum of terms, each a value times a monomial at some place.
+
+    Neighbours mostly have the same monomial. So the vector is cut into chunks, and a *tile* has a
+    chunk's values for one monomial. That is multiplied and added whole, with no lookups.
+    """
+
+    def __init__(self, places: np.ndarray, monomials: np.ndarray, length: int) -> None:
+        monomials, codes = distinct_rows(np.sort(monomials))
+
+        def cost(width: int) -> float:
+            count = len(np.unique(places // width * len(monomials) + codes))
+            return count * (costs.LOOKUP + costs.ARITHMETIC * width)
+
+        self.cost, self._width = min((cost(width), width) for width in TILE_WIDTHS)
+        self._length, count = length, -(-length // self._width)
+        tiles, of_term = distinct_rows(np.column_stack([places // self._width, codes]))
+        if is_dense := len(np.unique(tiles[:, 0])) > count / 2:  # each chunk gets a first tile
+            empty = np.setdiff1d(np.arange(count), tiles[:, 0])
+            tiles = np.vstack([tiles, np.column_stack([empty, np.full_like(empty, tiles[0, 1])])])
+        # Each chunk's first tile, then each one's second, so that no addition waits for the last.
+        chunks, firsts = np.unique(tiles[:, 0], return_index=True)
+        layers = np.arange(len(tiles)) - firsts[np.searchsorted(chunks, tiles[:, 0])]
+        order = np.lexsort([tiles[:, 0], layers])
+        self._chunks, self._monomials = tiles[order, 0], monomials[tiles[order, 1]]
+        self._dense, self.size = count * is_dense, len(tiles) * self._width
+        self._places = np.argsort(order)[of_term] * self._width + places % self._width
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._places, values, self.size)
+
+    def graph(self, packed: Node, atoms: Atoms, factor: Node | float) -> Node:
+        shape = (-1, self._width)[: 1 + (self._width > 1)]
+
+        def tiles(rows: slice) -> Node:
+            scales = factor * atoms.graph(self._monomials[rows])
+            return packed.reshape(shape)[rows] * scales.reshape((-1, 1)[: len(shape)])
+
+        empty = pg.zeros(-(-self._length // self._width) * self._width).reshape(shape)
+        total, rest = tiles(slice(self._dense)) if self._dense else empty, slice(self._dense, None)
+        if len(self._chunks[rest]):
+            total = add_at(total, self._chunks[rest], tiles(rest))
+        return pg.ravel(total)[: self._length]

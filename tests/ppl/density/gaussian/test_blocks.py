@@ -1,0 +1,111 @@
+"""Gaussian effects, integrated out or whitened, against dense algebra and the model as written."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import probgraph as pg
+from probgraph import distributions as dist
+from probgraph.core.graph.traversal import evaluate
+from probgraph.ppl.density.batched import Batch, BatchedGraph
+from probgraph.ppl.density.gaussian import planning
+from probgraph.ppl.density.gaussian.planning import Policy
+from probgraph.ppl.density.joint import Density
+from probgraph.ppl.density.recentring import Recentring
+from probgraph.ppl.spec.model_spec import bind
+from tests.ppl.density.gaussian.designs import KINDS, Design
+
+
+@pytest.fixture
+def at_any_cost(monkeypatch):
+    monkeypatch.setattr(planning, "FREE_COST", 1e9)
+
+
+def at(density, position, centring=None):
+    centring = np.ones(density.centring.size) if centring is None else centring
+    return {density.position: position, density.centring: centring}
+
+
+def assert_gradient(density, position, centring=None):
+    direction, step = np.random.default_rng(0).normal(size=len(position)), 1e-5
+    value = density.value()
+    up, down = (evaluate(value, at(density, position + h * direction, centring))[0] for h in (step, -step))
+    lp, gradient = evaluate(density.value_and_grad(), at(density, position, centring))
+    assert gradient @ direction == pytest.approx((up - down) / (2 * step), rel=1e-5, abs=1e-9 * abs(lp))
+
+
+def assert_equals_dense_algebra(design, log_scales):
+    density = Density(design.model, effects=Policy())
+    names = [x.latent.name for x in density.blocks]
+    assert names == [*design.scales, "sigma"], density._plan.describe()
+    latents = bind(design.model, [design.model[x.name] for x in design.effects])
+    drawn, noise = density.draw_effects(latents)
+    drawn = BatchedGraph(density.at_position([pg.concatenate([pg.ravel(x) for x in drawn])]))
+    for position in log_scales(len(names)):
+        log_likelihood, mean, root = design.exact(dict(zip(names, np.exp(position))))
+        (value,) = evaluate(density.value(), at(density, position))
+        assert value - stats.norm.logpdf(position).sum() == pytest.approx(log_likelihood, abs=1e-5)
+        (rows,) = drawn(Batch({noise: np.eye(noise.size + 1, noise.size, -1)}, at(density, position)))
+        sd = np.linalg.norm(root, axis=1)
+        np.testing.assert_allclose((rows[0] - mean) / sd, 0, atol=1e-4)
+        own, root = (rows[1:] - rows[0]) / sd, root.T / sd
+        np.testing.assert_allclose(own.T @ own, root.T @ root, atol=1e-4)
+    assert_gradient(density, np.linspace(-0.5, 0.5, len(names)))
+
+
+def usual_and_extreme(size):
+    yield np.random.default_rng(size).normal(size=size)
+    for log_scale in -18, 6:
+        yield np.append(log_scale, np.zeros(size - 1))
+
+
+@pytest.mark.usefixtures("at_any_cost")
+@pytest.mark.parametrize("seed", range(60))
+def test_random_designs_equal_dense_algebra(seed):
+    assert_equals_dense_algebra(Design(seed), usual_and_extreme)
+
+
+@pytest.mark.usefixtures("at_any_cost")
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_closed_form_equals_dense_algebra(kind, monkeypatch):
+    monkeypatch.setattr(planning, "CLOSED_FORM_STEP", 0)
+    assert_equals_dense_algebra(Design(100, [kind]), usual_and_extreme)
+
+
+LIKELIHOODS = {
+    "poisson": lambda eta, _, y: (dist.Poisson(3 * pg.exp(eta)), np.abs(y).round()),
+    "bernoulli": lambda eta, _, y: (dist.Bernoulli(logits=eta), y > 1),
+    "student": lambda eta, sigma, y: (dist.StudentT(4, eta, sigma), y),
+    "also in the scale": lambda eta, sigma, y: (dist.Normal(eta, sigma * pg.exp(eta / 5)), y),
+    "truncated": lambda eta, sigma, y: (dist.TruncatedNormal(eta, sigma, low=0), np.abs(y)),
+    "nonlinear": lambda eta, sigma, y: (dist.Normal(eta + pg.tanh(eta), sigma), y),
+    "product": lambda eta, sigma, y: (dist.Normal(eta * eta[::-1], sigma), y),
+}
+
+
+def assert_is_a_change_of_variables(model):
+    """Learn a whitening from arbitrary points, and compare with the density as it was written."""
+    density, plain = Density(model, effects=Policy()), Density(model, "choose_centring")
+    assert density.whitened and not density.integrated, density._plan.describe()
+    recentring, size = Recentring(density), density.position.size
+    written, ones = 0.2 * np.random.default_rng(1).normal(size=(16, size)), np.ones(density.centring.size)
+    learnt = recentring.whiten(written, ones)
+    assert all(learnt[x.weights.start] == 0 for x in recentring._whitenings)
+    moved, stretch = recentring.convert(written[:1], ones, learnt)
+    (expected,) = evaluate(plain.value(), at(plain, written[0]))
+    assert evaluate(density.value(), at(density, written[0]))[0] == pytest.approx(expected)
+    (value,) = evaluate(density.value(), at(density, moved[0], learnt))
+    assert value + np.log(stretch).sum() == pytest.approx(expected)
+    around = moved + 1e-4 * np.eye(size + 1, size, -1)
+    back, _ = recentring.convert(around, learnt, ones)
+    np.testing.assert_allclose(back[0], written[0], atol=1e-9)
+    log_det = np.linalg.slogdet((back[1:] - back[0]) / 1e-4)[1]
+    assert log_det == pytest.approx(-np.log(stretch).sum(), abs=1e-2)
+    assert_gradient(density, moved[0], learnt)
+
+
+@pytest.mark.usefixtures("at_any_cost")
+@pytest.mark.parametrize("seed", range(21))
+def test_other_likelihoods_are_whitened_and_never_integrated(seed):
+    likelihood = list(LIKELIHOODS.values())[seed % len(LIKELIHOODS)]
+    assert_is_a_change_of_variables(Design(seed, likelihood=likelihood).model)
