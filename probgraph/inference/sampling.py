@@ -26,6 +26,7 @@ from probgraph.inference.run import EssTarget, Sampler, open_run, run_chains
 from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
+from probgraph.ppl.density.gaussian import planning
 from probgraph.ppl.density.gaussian.planning import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import checked_values
@@ -161,26 +162,34 @@ def sample(
     fixed = settings.fixed() | (layout.fixed(settings) if layout else {})
     fixed.update(init=options.init_by_name(given), disable_rules=options.sort_names(disable_rules))
     with open_run(checkpoint, model, **fixed) as (seed, stored):
-        unused_rules = stored.unused_rules if stored else []
-        density = _density(model, settings, layout, [*fixed["disable_rules"], *unused_rules])
-        require_continuous(density)
-        if stored is not None:
-            stored.set_density(density)
-        recorder = Recorder(density, var_names, log_likelihood)
-        recorder.require_memory(
-            settings.chains,
-            settings.draws,
-            _tuning_bytes(density, settings),
-            vectorized=bool(layout),
-        )
-        extend = EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
         settings = dataclasses.replace(settings, seed=seed)
-        compiled = _compile(density, settings, layout, given, recorder, stored is not None)
-        compile_time = time.perf_counter() - began
-        run = run_chains(
-            compiled, settings.draws, progress=settings.progress, checkpoint=stored, extend=extend
-        )
-        del compiled  # its buffers need not outlast the run
+        disabled = [*fixed["disable_rules"], *(stored.unused_rules if stored else [])]
+        while True:
+            density = _density(model, settings, layout, disabled)
+            require_continuous(density)
+            if stored is not None:
+                stored.set_density(density)
+            recorder = Recorder(density, var_names, log_likelihood)
+            recorder.require_memory(
+                settings.chains,
+                settings.draws,
+                _tuning_bytes(density, settings),
+                vectorized=bool(layout),
+            )
+            extend = EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
+            compiled = _compile(density, settings, layout, given, recorder, stored is not None)
+            compile_time = time.perf_counter() - began
+            run = run_chains(
+                compiled, settings.draws, progress=progress, checkpoint=stored, extend=extend
+            )
+            del compiled  # its buffers need not outlast the run
+            if processes.broadcast(density.keeps_its_digits(run.positions, run.centring)):
+                break
+            if run.info["interrupted"]:
+                raise KeyboardInterrupt
+            disabled += planning.RULES  # only the posterior could show that they do not suit it
+            if stored is not None:
+                stored.start_again()
 
     info = run.info | {"compile_time": compile_time}
     idata = recorder.to_arviz(run.positions, run.centring, run.stats, info)

@@ -119,6 +119,10 @@ class Checkpoint:
         self._rules = [name for name in RULES if name not in density.disabled]
         self._coordinates = coordinates
 
+    def start_again(self) -> None:
+        """Forget the run so far, so that another density can take its place."""
+        self._probes, self._coordinates, self._state = {}, None, None
+
     def verify(self, evaluate: Evaluate, size: int, *, centred: int = 0, repeats: int = 0) -> None:
         """Refuse the file unless the model computes what it did when the file was written.
 

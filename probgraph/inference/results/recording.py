@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -59,6 +60,7 @@ class Recorder:
         nodes = {("posterior", x.name): x.node for x in kept}
         self._posterior_count, self.names = len(nodes), [x.name for x in kept]
         self._checks = fit_checks(model)
+        self._draws_effects = bool(density.integrated or density.whitened)
         nodes |= {("check", str(i)): value for i, (value, _) in enumerate(self._checks)}
         self._terms = log_likelihood_terms(model) if log_likelihood else {}
         self._keys = [*nodes, *(("log_likelihood", name) for name in self._terms)]
@@ -114,7 +116,9 @@ class Recorder:
     ) -> Any:
         """The whole result, for positions of shape (chain, draw, size). `attrs` has the seed."""
         model, count = self._model, self._posterior_count
-        values = self._values(positions, centring, attrs["seed"])
+        began, values = time.perf_counter(), self._values(positions, centring, attrs["seed"])
+        if self._draws_effects and "sampling_time" in attrs:  # which is a part of sampling them
+            attrs = attrs | {"sampling_time": attrs["sampling_time"] + time.perf_counter() - began}
         verdicts = [judge(values.pop(count)) for _, judge in self._checks]
         if any(verdicts):
             attrs = attrs | {diagnostics.MODEL_WARNINGS: "\n".join(filter(None, verdicts))}

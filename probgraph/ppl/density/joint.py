@@ -21,6 +21,7 @@ from probgraph.core.rewrites import phases
 from probgraph.core.rewrites.driver import Phase, rewrite
 from probgraph.core.rewrites.loop_motion import hoist_loop_invariants
 from probgraph.ppl.density import circles, coordinates, marginalisation
+from probgraph.ppl.density.batched import Batch, BatchedGraph, Values
 from probgraph.ppl.density.circles import CIRCULAR, Chart, Circle
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
 from probgraph.ppl.density.gaussian import costs, planning
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 Parts = tuple[dict[Term, Node], list[marginalisation.SummedLatent], list[Coordinates]]
 
 CENTRING = "choose_centring"
+CHECKED_DRAWS = 24
 _CHEAPER = Phase(
     "cheaper forms", (*phases.SIMPLIFY.rules, *cheaper.BEFORE_GRADIENT, hoist_loop_invariants)
 )
@@ -151,6 +153,22 @@ class Density:
                 outputs = substitute(outputs, block.draw(noise[-1]))
         vector, pieces = flatten(noise, "noise")
         return substitute(outputs, pieces), vector
+
+    def keeps_its_digits(
+        self, positions: np.ndarray, centring: np.ndarray, given: Values | None = None
+    ) -> bool:
+        """Whether rounding leaves the integrals over Gaussian effects right at a posterior's draws.
+
+        Their normal equations fail if the noise is about a millionth of the effects' scale, or if
+        predictors are collinear to as many digits. `given` has the values of any other inputs.
+        """
+        if not self.integrated:
+            return True
+        rows = positions.reshape(-1, self.position.size)
+        rows = rows[np.linspace(0, len(rows) - 1, CHECKED_DRAWS).astype(int)]
+        errors = BatchedGraph(self.at_position([block.error for block in self.integrated]))
+        batch = Batch({self.position: rows}, {**(given or {}), self.centring: centring})
+        return bool(np.sum(~(sum(errors(batch)) < planning.MAX_ERROR)) <= 1)
 
     def frames(self) -> list[Node]:
         """The location and the log scale of each of `centred`, at the position."""
