@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from probgraph.inference.smc.target import NoisyTarget
 from probgraph.inference.target import Target, TargetData, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
+from probgraph.ppl.density.gaussian.planning import INTEGRATE, Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.marginalisation import draw_all
 from probgraph.ppl.density.recentring import Recentring
@@ -115,16 +117,18 @@ class McmcRefitter:
     ) -> None:
         self._model, self._options = model, {"chains": 1, **options, "progress": False}
         self._gradient = Settings(**self._options).uses_gradient
-        self._density = density = Density(model.model, disable_rules)
+        self._density = density = Density(model.model, disable_rules, effects=Policy())
         require_continuous(density)
         inputs = [density.centring, *model.inputs.values()]
         outputs = density.value_and_grad() if self._gradient else density.value()
         self._program = Program([density.position, *inputs], outputs, 0)
-        self._recentring = Recentring(density) if density.centring.size else None
+        self._given = {x: np.zeros(x.shape, x.dtype) for x in model.inputs.values()}
+        self._recentring = Recentring(density, self._given) if density.centring.size else None
         self._latents = compile_latents(model, density, inputs)
 
     def __call__(self, data: Arrays, draws: int, seed: int) -> FitDraws:
-        density, given = self._density, dict(zip(self._model.inputs.values(), data.values()))
+        density, given = self._density, self._given
+        given.update(zip(self._model.inputs.values(), data.values()))
         target = Target(
             density.position.size,
             self._evaluate,
@@ -143,8 +147,15 @@ class McmcRefitter:
         run = run_chains(sampler, draws)
         if run.info["interrupted"]:
             raise KeyboardInterrupt
+        if not density.keeps_its_digits(run.positions, run.centring, given):
+            return self._with_effects_sampled(data, draws, seed)
         latents = self._latents(run.positions, [run.centring, *data.values()], seed)
         return FitDraws(latents, doubts_from(run.stats))
+
+    @functools.cached_property
+    def _with_effects_sampled(self) -> McmcRefitter:
+        """For data on which integrating the effects out loses too many digits."""
+        return McmcRefitter(self._model, {*self._density.disabled, INTEGRATE}, **self._options)
 
     def _evaluate(self, position: jax.Array, data: TargetData) -> tuple[jax.Array, ...]:
         outputs = self._program.body.lower(position, data.centring, *data.arrays)
@@ -184,18 +195,21 @@ def compile_latents(
     model: RefittableModel, density: Density, inputs: Sequence[Node]
 ) -> Callable[[np.ndarray, Sequence[np.ndarray], int], Arrays]:
     """`(positions, values of the inputs, seed) -> each latent`, with (chain, draw) in front."""
-    # Each discrete entry that was summed out is drawn again, from a uniform number.
+    # Each discrete entry that was summed out is drawn again from a uniform number, and each
+    # effect that was integrated out from a normal one.
     values = bind(model.model, [x.node for x in model.latents])
     uniforms = [pg.tensor(None, x.value.shape) for x in density.summed]
     values = draw_all(
         density.summed, values, pg.concatenate([pg.zeros(0), *map(pg.ravel, uniforms)])
     )
+    values, noise = density.draw_effects(values)
     named = {x.name: value for x, value in zip(model.latents, density.at_position(values))}
-    compute = _compile_blockwise(named, [density.position, *uniforms], inputs)
+    compute = _compile_blockwise(named, [density.position, *uniforms, noise], inputs)
 
     def latents(positions: np.ndarray, given: Sequence[np.ndarray], seed: int) -> Arrays:
         rng = np.random.default_rng(seed)
         drawn = [rng.random(positions.shape[:2] + x.shape) for x in uniforms]
+        drawn.append(rng.standard_normal(positions.shape[:2] + noise.shape))
         return compute([positions, *drawn], given)
 
     return latents

@@ -18,7 +18,7 @@ from probgraph.core.graph.leaves import scalar
 from probgraph.core.runtime import callbacks, processes, xla
 from probgraph.core.runtime.devices import Devices
 from probgraph.inference import memory, options
-from probgraph.inference.nested import diagnostics
+from probgraph.inference.nested import diagnostics, evidence
 from probgraph.inference.nested.components import select_component
 from probgraph.inference.nested.problem import CubeProblem, Data, NestedSettings
 from probgraph.inference.nested.result.nested_result import NestedResult
@@ -29,6 +29,7 @@ from probgraph.inference.results.diagnostics import warn
 from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.inference.run import open_run
 from probgraph.ppl import Model
+from probgraph.ppl.density.gaussian.planning import INTEGRATE, Policy
 from probgraph.ppl.spec import variables
 from probgraph.ppl.spec.model_spec import constant_data, outcomes, variables_of
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
@@ -37,7 +38,11 @@ if TYPE_CHECKING:
     from probgraph.core.runtime.archive import PathLike
 
 _PROBES, _PROBED_ENTRIES = 16, 8
-
+_EFFECTS = Policy(min_size=8)  # every dimension of the cube is dear
+_INACCURATE = (
+    "Integrating the Gaussian effects out loses too many digits in this posterior, so the run in "
+    f"the checkpoint is of no use. Start a new one with disable_rules={INTEGRATE!r}."
+)
 
 _POINTS_PER_LIVE_POINT = 4  # the fewest that a run can end with
 _COPIES = 4  # of their positions, while they are merged and sorted
@@ -141,17 +146,32 @@ def nested_sample(
         ) as (seed, kept),
         callbacks.original_errors(),
     ):
-        unused_rules = kept.unused_rules if kept else []
-        likelihood = CubeLikelihood(model, [*options.sort_names(disable_rules), *unused_rules])
-        if kept is not None:
-            kept.set_density(likelihood)
-        problem = problem_of(likelihood, options.sort_names(periodic))
-        _require_memory(model, names, problem, settings)
-        outcome = run_nested(problem, dataclasses.replace(settings, seed=seed), checkpoint=kept)
+        settings = dataclasses.replace(settings, seed=seed)
+        disabled = [*options.sort_names(disable_rules), *(kept.unused_rules if kept else [])]
+        for rules in disabled, [*disabled, INTEGRATE]:
+            likelihood = CubeLikelihood(model, rules, _EFFECTS)
+            if kept is not None:
+                kept.set_density(likelihood)
+            problem = problem_of(likelihood, options.sort_names(periodic))
+            _require_memory(model, names, problem, settings)
+            outcome = run_nested(problem, settings, checkpoint=kept)
+            if _is_accurate(outcome, likelihood):
+                break
+            if kept is not None:
+                raise ValueError(_INACCURATE)
     texts = diagnostics.warnings_for(outcome, likelihood)
     warn(*texts)
     values = ModelValues(likelihood, problem, outcome.points.position, names, var_names, seed)
     return NestedResult(outcome, layout_of(model, problem), values, [seed], texts)
+
+
+def _is_accurate(outcome: diagnostics.NestedOutcome, likelihood: CubeLikelihood) -> bool:
+    """Whether rounding spared any integrated effects. A run that was cut short has its warning."""
+    if not likelihood.integrated or outcome.stopped != "converged":
+        return True
+    masses = np.cumsum(np.exp(evidence.integrate(outcome.points).log_weight))
+    drawn = np.searchsorted(masses, masses[-1] * np.linspace(0.01, 0.99, 99))
+    return likelihood.keeps_its_digits(outcome.points.position[drawn], np.zeros(0))
 
 
 @dataclass(frozen=True)
@@ -222,7 +242,7 @@ class ModelValues:
 
     @functools.cached_property
     def samples(self) -> Arrays:
-        return self._record(self._positions[:, : self._size])
+        return self._record(self._positions[:, : self._size], self._seed)
 
     @functools.cached_property
     def signature(self) -> np.ndarray:
@@ -233,16 +253,16 @@ class ModelValues:
         with xla.double_precision(), callbacks.original_errors():
             parts = [np.array([run(probe, problem.data) for probe in probes], float)]
         medians = np.full((_PROBES, self._summed), 0.5)  # for the summed latents, whatever the seed
-        for values in self._record(np.hstack([probes[:, : self._size], medians])).values():
+        for values in self._record(np.hstack([probes[:, : self._size], medians]), 0).values():
             parts.append(values.reshape(_PROBES, -1)[:, :_PROBED_ENTRIES].ravel())
         return np.concatenate(parts)
 
-    def _record(self, rows: np.ndarray) -> Arrays:
+    def _record(self, rows: np.ndarray, seed: int) -> Arrays:
         """The variables. Summed latents are drawn again, unless the rows end in their quantiles."""
         if not self._names:
             return {}
         with callbacks.original_errors():
-            chains = self._recorder.posterior(rows[None], np.zeros(0), self._seed)
+            chains = self._recorder.posterior(rows[None], np.zeros(0), seed)
         return {name: chain for name, (chain,) in zip(self._names, chains)}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -57,7 +57,8 @@ class SamplingWrapper(arviz.SamplingWrapper):
         self._name = name = options.choice("var_name", var_name, known)
         if unused := {"var_names", "log_likelihood", "checkpoint"} & sample_options.keys():
             raise TypeError(f"{min(unused)} has no meaning for a refit.")
-        term = log_likelihood_terms(model)[name]
+        # With a whole block of effects out, a term would be given the other held-out rows too.
+        term = log_likelihood_terms(model, with_blocks=False)[name]
         self._term, self._is_joint = term.node, term.is_joint
         self._holdout = Holdout(model, known[name], term.present)
 

@@ -11,26 +11,21 @@ import numpy as np
 from probgraph import core as pg
 from probgraph.core.control_flow.cumulative import Cumsum
 from probgraph.core.graph.node import Node, toposort
-from probgraph.core.graph.traversal import dependents, known_value, rebuild, substitute, users
+from probgraph.core.graph.traversal import dependents, known_value, rebuild, users
 from probgraph.core.primitives.casting import Cast
 from probgraph.core.primitives.contraction import Contract
 from probgraph.core.primitives.indexing import Index
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.shapes import BroadcastTo, Reshape
-from probgraph.distributions import Distribution, MultivariateNormal, Normal, constraints
-from probgraph.distributions.base.distribution import Pair, typical_range
+from probgraph.distributions import Distribution, Normal, constraints
+from probgraph.distributions.base.distribution import typical_range
 from probgraph.distributions.bijectors import biject_to
 from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.distributions.constraints import is_box, overlap
 from probgraph.distributions.continuous.normal import normal_at
 from probgraph.distributions.leave_one_out import given_rest
-from probgraph.distributions.multivariate.normal import covariance_root
-from probgraph.distributions.numerics.triangular import cholesky, solve, solve_vector
 from probgraph.ppl.spec.model_spec import ModelBase, bind, bind_tree, variables_of
 from probgraph.ppl.spec.variables import Latent
-
-# The longest vector worth a factorisation at each draw, if sampling it needed none.
-MAX_FACTORED = 500
 
 
 class Effect(NamedTuple):
@@ -42,7 +37,6 @@ class Effect(NamedTuple):
         prior: The distribution of each entry, given the draws of the rest.
         is_correlated: Whether that differs from the latent's own, and so must stand in for it.
         bounds: The bounds of the entries.
-        whitened: For a dense normal vector, R and w in value = mean + R w, where w ~ N(0, I).
     """
 
     latent: Latent
@@ -51,24 +45,6 @@ class Effect(NamedTuple):
     prior: Distribution
     is_correlated: bool
     bounds: constraints.Bounds
-    whitened: Pair | None = None
-
-    def given_other_rows(self, log_likelihood: Node, slot: Node) -> Effect:
-        """The effect with the other entries integrated out of each prior, for a normal likelihood.
-
-        With the score g and the curvature W of that, the posterior covariance is
-        R (I + R' W R)⁻¹ R'. An entry's own quadratic is then divided out of its marginal.
-        """
-        assert self.whitened is not None
-        (root, white), score = self.whitened, pg.grad(pg.sum(log_likelihood), slot)
-        score, weights = substitute([score, -pg.grad(pg.sum(score), slot)], {slot: self.value})
-        factor = cholesky(pg.eye(slot.size) + root.T @ (weights[:, None] * root))
-        half = solve(factor, root.T)
-        variance = pg.sum(pg.square(half), 0)
-        shift = solve_vector(factor, score @ root - white) @ half
-        return self._replace(
-            prior=normal_at(self.value, shift / variance - score, 1 / variance - weights)
-        )
 
     def vary(self, places: np.ndarray, free: Node) -> tuple[Node, Node, Node, Node]:
         """Put unbounded coordinates in some flat places.
@@ -111,10 +87,7 @@ def effects_of(model: ModelBase, graphs: Sequence[Node]) -> Iterator[Effect]:
             if isinstance(d, Normal) and not restriction and leaf.ndim == 1:
                 correlated += _linear_maps(effect._replace(is_correlated=True), d, graphs)
         elif prior := given_rest(d, leaf, np.ones(x.shape, bool)):
-            whitened = None
-            if isinstance(d, MultivariateNormal) and not restriction and leaf.ndim == 1:
-                whitened = covariance_root(d), pg.linalg.solve(covariance_root(d), leaf - d.loc)
-            correlated.append(Effect(x, leaf, leaf, prior, True, bounds, whitened))
+            correlated.append(Effect(x, leaf, leaf, prior, True, bounds))
     yield from correlated
 
 
@@ -140,28 +113,7 @@ def _linear_maps(effect: Effect, d: Normal, graphs: Sequence[Node]) -> Iterator[
                     matrix = matrix if is_upright else matrix.T
                     inverse = pg.linalg.inv(matrix)  # once for all draws, if the matrix is data
                     score, precision = -(white / scale) @ inverse, scale**-2 @ pg.square(inverse)
-                    is_too_costly = matrix.is_constant and z.size > MAX_FACTORED
-                    yield effect._replace(
-                        value=f,
-                        prior=normal_at(f, score, precision),
-                        whitened=None if is_too_costly else (matrix * scale, white),
-                    )
-
-
-def is_normal_about(d: Distribution, value: Node) -> bool:
-    """Whether a distribution is normal, with only its mean reading a value, and that linearly."""
-    if not isinstance(d, Normal):
-        return False
-    varying = dependents(toposort([d.loc, d.scale], stop=lambda x: x is value), [value])
-
-    def is_linear(x: Node) -> bool:
-        reads = [operand in varying for operand in x.inputs]
-        if x.op is pg.multiply or isinstance(x.op, Contract):
-            return not all(reads)
-        is_first_alone = x.op is pg.divide or isinstance(x.op, Reshape | BroadcastTo | Index)
-        return x.op in (pg.add, pg.subtract, pg.negative) or (is_first_alone and not any(reads[1:]))
-
-    return d.scale not in varying and all(map(is_linear, varying - {value}))
+                    yield effect._replace(value=f, prior=normal_at(f, score, precision))
 
 
 def take_entries(node: Node, places: np.ndarray, leaf: Node) -> Node:

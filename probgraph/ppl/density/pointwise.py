@@ -40,9 +40,17 @@ from probgraph.ppl.density import marginalisation
 from probgraph.ppl.density.discrete.addends import split_log_density, sum_by_owner
 from probgraph.ppl.density.discrete.chains import Chain
 from probgraph.ppl.density.discrete.dependence import dependency_range
-from probgraph.ppl.density.effects import Effect, effects_of, is_normal_about, take_entries
+from probgraph.ppl.density.effects import Effect, effects_of, take_entries
+from probgraph.ppl.density.leverage import RowConditionals, row_conditionals
 from probgraph.ppl.spec import missing
-from probgraph.ppl.spec.model_spec import ModelBase, bind, bind_tree, outcomes, variables_of
+from probgraph.ppl.spec.model_spec import (
+    ModelBase,
+    as_data,
+    bind,
+    bind_tree,
+    outcomes,
+    variables_of,
+)
 from probgraph.ppl.spec.variables import Latent, Observed, Term
 
 MAX_READERS = 4  # of the outcomes that may share a row's effect, since each costs an integral
@@ -85,11 +93,12 @@ class _Addends:
 
 
 def log_likelihood_terms(
-    model: ModelBase, joint: bool = False, rng: Keys | None = None
+    model: ModelBase, joint: bool = False, rng: Keys | None = None, *, with_blocks: bool = True
 ) -> dict[str, Pointwise]:
     """The terms of each outcome by name, with replicates if there is an `rng`.
 
-    If `joint`, they are the plain log densities of its events.
+    If `joint`, they are the plain log densities of its events. Unless `with_blocks`, no block of
+    Gaussian effects is integrated out as a whole, which makes each term read the other rows.
     """
     scored = {x.name: _observations(model, x, joint, rng) for x in outcomes(model)}
     found = {name: part.rows[0].terms for name, part in scored.items()}
@@ -102,9 +111,41 @@ def log_likelihood_terms(
         parts = _sum_out(trials, parts, rng) if trials else parts
         pending = [x for x in pending if x not in members]
     is_pending = {x: np.ones(x.node.size, bool) for x in found.values()}
-    for effect in effects_of(model, [part.addends for part in parts]):
-        _integrate(effect, model, parts, is_pending, rng)
+    by_entry = {x: found[x.name].node for x in outcomes(model) if _is_by_entry(x, found[x.name])}
+    conditionals = [*row_conditionals(model, by_entry)] if with_blocks else []
+    gaussian = {latent for each in conditionals for latent in each.latents}
+    effects = [*effects_of(model, [part.addends for part in parts])]
+    # A row's own effect matters most. So one that is in no block goes first, and in its place.
+    for effect in (x for x in effects if x.latent not in gaussian):
+        _integrate(effect, parts, is_pending, rng)
+    is_wanted = {x: mask.copy() for x, mask in is_pending.items()}
+    for each in conditionals:
+        is_pending[found[each.outcome.name]] &= each.is_doubtful
+    for effect in (x for x in effects if x.latent in gaussian):
+        _integrate(effect, parts, is_pending, rng)
+    for each in conditionals:
+        terms = found[each.outcome.name]
+        _use_conditionals(each, terms, is_wanted[terms], rng)
     return found
+
+
+def _is_by_entry(x: Observed, terms: Pointwise) -> bool:
+    """Whether the terms are still those of single entries, given every latent."""
+    return terms.is_joint and terms.present.shape == x.shape and x.gaps is None
+
+
+def _use_conditionals(
+    rows: RowConditionals, terms: Pointwise, is_wanted: np.ndarray, rng: Keys | None
+) -> None:
+    """Put them in where they are sound. The term that stays elsewhere is as valid for LOO."""
+    if not is_wanted.any():
+        return
+    is_used = rows.is_sound & is_wanted
+    log_prob = rows.distribution.log_prob(as_data(rows.outcome.value[terms.present]))
+    terms.node = pg.where(is_used, log_prob, pg.ravel(terms.node)).reshape(terms.node.shape)
+    terms.is_joint = False
+    if rng and terms.replicate is not None:
+        terms.replicate = pg.where(is_used, rows.distribution.sample(rng), terms.replicate)
 
 
 def _discrete_latents(model: ModelBase) -> list[Latent]:
@@ -259,7 +300,6 @@ def _sum_out(trials: _Trials, parts: list[_Addends], rng: Keys | None) -> list[_
 
 def _integrate(
     effect: Effect,
-    model: ModelBase,
     parts: list[_Addends],
     is_pending: dict[Pointwise, np.ndarray],
     rng: Keys | None,
@@ -269,13 +309,6 @@ def _integrate(
     readers = _readers(effect, slot, parts)
     if not (is_private := _private_entries(readers, slot.size, is_pending)).any():
         return
-    if effect.whitened and all(
-        isinstance(x := part.source, Observed)
-        and is_normal_about(bind_tree(model, unwrap_independent(x.distribution)), effect.value)
-        and not ties.size
-        for part, _, _, ties in readers
-    ):
-        effect = effect.given_other_rows(pg.concatenate([x.addends for x in readers]), slot)
     chosen, rank = np.flatnonzero(is_private), np.cumsum(is_private) - 1
     free = pg.tensor("free", len(chosen))
     moved, log_weight, start, bulk = effect.vary(chosen, free)

@@ -29,6 +29,8 @@ from probgraph.distributions.unit_cube import Cube, from_cube, ordered_from_cube
 from probgraph.ppl import checks
 from probgraph.ppl.density import circles, marginalisation
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
+from probgraph.ppl.density.gaussian.costs import leapfrog_cost
+from probgraph.ppl.density.gaussian.planning import WHITEN, Plan, Planner, Policy
 from probgraph.ppl.density.joint import Density, Parts
 from probgraph.ppl.spec.model_spec import ModelBase, bind, gap_latents, variables_of
 from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term
@@ -44,19 +46,27 @@ class CubeLikelihood(Density):
 
     It is the joint density in coordinates whose Jacobian cancels the prior, so it has the same
     rewrites. Discrete latents with few values are summed out, and the others are in the cube.
+    Given a policy for `effects`, Gaussian ones under a normal likelihood are integrated out.
 
     Attributes:
         periodic: For each entry of the position, whether 0 and 1 lead to the same point.
         owners: For each entry of the position, the name of its latent.
     """
 
-    def __init__(self, model: ModelBase, disable_rules: str | Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        model: ModelBase,
+        disable_rules: str | Collection[str] = (),
+        effects: Policy | None = None,
+    ) -> None:
         self._maps: list[CubeMap] = []
         self._priors: dict[Latent, ProperPrior] = {}
-        super().__init__(model, disable_rules)
+        super().__init__(model, disable_rules, effects=effects)
+        mapped = {block.latent for block in self.blocks}
         self.periodic = [
             flag or each.block.latent in self.circles
             for each in self._maps
+            if each.block.latent in mapped
             for flag in each.periodic
         ]
         self.owners = [b.latent.name for b in self.blocks for _ in range(b.free.size)]
@@ -84,6 +94,22 @@ class CubeLikelihood(Density):
                     self._maps.append(cube_map(latent, model, priors[latent]))
         return terms, summed, [each.block for each in self._maps]
 
+    def plan_effects(self, policy: Policy) -> Plan:
+        """The blocks to integrate out, whose priors then join the terms of the likelihood."""
+        latents = [x for x in self._priors if x.node.type.is_inexact]
+        priors = dict(zip(latents, bind(self.model, [x.log_prob for x in latents])))
+        # The planner tries a block at the origin, and looks in a frame for what a prior reads.
+        blocks = [
+            x._replace(
+                forward=substitute([x.forward], {x.free: x.free + 0.5})[0], frame=[x.log_det]
+            )
+            for x in self.blocks
+        ]
+        planner = Planner(self.model, self.terms | priors, blocks, policy, {*self.disabled, WHITEN})
+        plan = planner.plan(lambda: leapfrog_cost(self._rewrite_sum([*self.terms.values()]), 0))
+        self.terms |= {x: priors[x] for block in plan.integrated for x in block.latents}
+        return plan
+
     def total(self, term: Term | None = None, jacobian: bool = True) -> Node:
         """The log likelihood, or one term of it, given the blocks' coordinates."""
         if term is not None:
@@ -96,7 +122,7 @@ class CubeLikelihood(Density):
         return self._simplify(pg.where(weight == -math.inf, weight, total + weight))
 
     def _nan_if_undefined(self, total: Node) -> Node:
-        """The total, or NaN where a parameter is NaN, or one of a summed prior is invalid."""
+        """The total, or NaN where a parameter is NaN, or a prior with no map has an invalid one."""
         model, summed = self.model, frozenset(x.value for x in self.summed)
         with_gaps = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
         whole = [x for x in variables_of(model, Observed) if x not in with_gaps]
@@ -104,9 +130,8 @@ class CubeLikelihood(Density):
         if faults := _undefined_parameters(model, with_gaps, summed):
             total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
         faults = _undefined_parameters(model, whole, summed)
-        faults += [
-            _nan_if_invalid(self._priors[x.latent].distribution, summed) for x in self.summed
-        ]
+        scored = [x.latent for x in self.summed] + [x for b in self.integrated for x in b.latents]
+        faults += [_nan_if_invalid(self._priors[x].distribution, summed) for x in scored]
         faults = [x for x in faults if not x.is_constant]
         return total + self._sum_of(faults) if faults else total
 

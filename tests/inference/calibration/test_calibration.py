@@ -11,6 +11,7 @@ from probgraph import distributions as dist
 from probgraph.inference.calibration.result import EcdfTest
 
 LEVEL = 0.001
+EFFECTS = ["integrate_effects", "whiten_effects"]  # which would take the place of centring
 X = np.random.default_rng(0).normal(size=(20, 2))
 ERRORS = np.array([0.2, 0.5, 1.0, 1.0, 2.0, 4.0])
 
@@ -192,7 +193,7 @@ def hierarchical():
     m = pg.Model()
     prior = dist.Normal(m.latent("mu", dist.Normal(0, 2)), m.latent("tau", dist.HalfNormal(1)))
     m.observe("y", dist.Normal(m.latent("theta", prior, shape=len(ERRORS)), ERRORS), np.zeros(6))
-    assert "Centring is chosen" in m.explain()
+    assert "Centring is chosen" in m.explain(disable_rules=EFFECTS)
     return m, simulate
 
 
@@ -200,7 +201,8 @@ def hierarchical():
 @pytest.mark.parametrize("build", [regression, logistic, hierarchical])
 def test_nuts_is_calibrated_on_data_from_numpy(build):
     m, simulate = build()
-    result = pg.calibrate(m, 150, draws=19, seed=1, level=LEVEL, simulate=simulate, progress=False)
+    options = {"draws": 19, "seed": 1, "level": LEVEL, "progress": False}
+    result = pg.calibrate(m, 150, simulate=simulate, disable_rules=EFFECTS, **options)
     assert result.passed
 
 

@@ -16,10 +16,11 @@ U, ORDER, N = np.array([0.3, -0.5, 1.1, 0.4, 2.0]), np.array([3, 0, 4, 1, 2]), 5
 GRID = np.linspace(-30, 30, 60_001)[:, None]
 
 
-def terms(m, **values):
+def terms(m, with_blocks=True, **values):
     """The terms at one draw. It need hold only the latents that they read."""
     leaves = {bind(m, [m[name]])[0]: np.asarray(x) for name, x in values.items() if name in m}
-    return on_host({name: x.node for name, x in log_likelihood_terms(m).items()}, leaves)
+    found = log_likelihood_terms(m, with_blocks=with_blocks)
+    return on_host({name: x.node for name, x in found.items()}, leaves)
 
 
 def log_area(logs, grid=GRID):
@@ -156,7 +157,7 @@ class TestRowEffects:
         m, group, y = pg.Model(), np.array([0, 0, 1, 2, 2, 3]), np.array([*Y[:4], np.nan, Y[4]])
         m.observe("y", dist.Normal(standard(m)[group]), y)
         assert_close(
-            terms(m, u=U)["y"],
+            terms(m, with_blocks=False, u=U)["y"],
             stats.norm.logpdf(Y, [U[0], U[0], 0, 0, 0], np.sqrt([1, 1, 2, 2, 2])),
         )
 
@@ -191,7 +192,7 @@ class TestRowEffects:
             tie, lambda u: u
         )
         m.observe("y", dist.Normal(mean(u)), Y)
-        assert_close(terms(m, u=U)["y"], stats.norm.logpdf(Y, mean(U)))
+        assert_close(terms(m, with_blocks=False, u=U)["y"], stats.norm.logpdf(Y, mean(U)))
 
     @pytest.mark.parametrize("spelling", ["vector", "whitened", "transposed", "walk", "cumulative"])
     def test_a_gaussian_process_is_integrated_given_its_other_entries(self, spelling):

@@ -319,7 +319,10 @@ def _difference(a: Parts, b: Parts) -> str:
     if list(shapes[0].items()) != list(shapes[1].items()):
         return f"one has the variables {shapes[0]} and another {shapes[1]}"
     if len(a.layout.periodic) != len(b.layout.periodic):
-        return "their priors differ in dimension"
+        return (
+            "their priors differ in dimension, as they do if only one run has its Gaussian effects "
+            "integrated out. disable_rules='integrate_effects' keeps them in"
+        )
     ours, theirs = (each.layout.observed | each.layout.data for each in (a, b))
     for name in sorted((ours | theirs).keys() & (a.layout.dims | b.layout.dims).keys()):
         if not np.array_equal(ours.get(name, ()), theirs.get(name, ()), equal_nan=True):

@@ -60,10 +60,13 @@ class Policy(NamedTuple):
     Attributes:
         min_size: The fewest effects of known scale that it would rather not sample.
         max_steps: The longest loop that a factorisation may add.
+        for_leverages: Whether a block is wanted for its determinant, and not to sample less.
+            Then no scale need be unknown and no latent need be left, and it has no closed form.
     """
 
     min_size: int = 100
     max_steps: float = math.inf
+    for_leverages: bool = False
 
 
 class Plan(NamedTuple):
@@ -204,20 +207,20 @@ class Planner:
         block = build_block(members, self._variables, self._degrees(members), attempt, self._blocks)
         if attempt.approximated:
             return block
-        error = self._at_origin(block.error)
+        error = self.at_origin(block.error)
         if attempt.is_closed_form and not error < MAX_CLOSED_FORM_ERROR:
             return self._build(members, attempt._replace(is_closed_form=False))
         if not error < MAX_ERROR:
             raise TooCostlyError("its precision matrix is singular, or nearly so")
         return block
 
-    def _at_origin(self, node: Node) -> float:
-        """A scalar's value where every coordinate is 0, and any other input is 1."""
+    def at_origin(self, node: Node) -> np.ndarray:
+        """A node's value where every coordinate is 0, and any other input is 1."""
         graphs = [node, *(x.forward for x in self._coordinates)]
         values = {x: np.ones(x.shape, x.dtype) for x in free_variables(graphs)}
         for x in self._coordinates:
             (values[x.value],) = evaluate([x.forward], values | {x.free: np.zeros(x.free.shape)})
-        return float(evaluate([node], values)[0])
+        return evaluate([node], values)[0]
 
     def _obstacle(self, x: Variable, members: Sequence[Variable]) -> str | None:
         """Why a variable cannot join these, or start a block."""
@@ -266,11 +269,12 @@ class Planner:
         terms = {x: node for x, node in self._variables.terms.items() if node in degrees}
         inner = dependents(self._order, (x.leaf for block in self._blocks for x in block.members))
         exact = [x for x, node in terms.items() if degrees[node] < NONLINEAR and node not in inner]
-        rest = sum(x.free.size for x in self._coordinates) - size
+        for_leverages = self._policy.for_leverages
+        rest = max(sum(x.free.size for x in self._coordinates) - size, for_leverages)
         can_integrate = len(exact) == len(terms) and rest and INTEGRATE not in self._disabled
         scaled = sum(x.leaf.size for x in members if self._reads_latents(self._scales([x])))
-        is_large = size >= self._policy.min_size and self._reads_latents(
-            scales_in(terms.values(), degrees)
+        is_large = size >= self._policy.min_size and (
+            for_leverages or self._reads_latents(scales_in(terms.values(), degrees))
         )
         if scaled < MIN_EFFECTS and not (is_large and can_integrate):
             raise TooCostlyError("its scale is known, so the sampler's metric does as well")
@@ -279,7 +283,8 @@ class Planner:
         cheap = WHITENING_GAIN * step + FREE_COST
         if can_integrate:
             dear, unsplit = INTEGRATION_GAIN * step / math.sqrt(rest), cheap + 5 * FREE_COST
-            yield Attempt(exact, [], max(cheap, dear), max_steps, unsplit, step > CLOSED_FORM_STEP)
+            is_closed_form = step > CLOSED_FORM_STEP and not for_leverages
+            yield Attempt(exact, [], max(cheap, dear), max_steps, unsplit, is_closed_form)
         priors = [x for x in exact if not isinstance(x, Observed)]
         if WHITEN in self._disabled or scaled < MIN_EFFECTS or len(priors) == len(terms):
             return
