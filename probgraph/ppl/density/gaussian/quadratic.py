@@ -17,7 +17,7 @@ from probgraph.ppl.density.gaussian.costs import TOO_DENSE, Allowance, TooCostly
 from probgraph.ppl.density.gaussian.degrees import Degrees, products_in
 from probgraph.ppl.density.gaussian.factors import Entries
 from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, Form, scatter, take
-from probgraph.ppl.density.gaussian.linearise import WIDE_ROW, Lineariser, factors_of
+from probgraph.ppl.density.gaussian.linearise import MAX_TERMS, WIDE_ROW, Lineariser, factors_of
 from probgraph.ppl.density.gaussian.polynomials import Polynomial
 
 MAX_CONSTRAINTS = 16
@@ -146,7 +146,8 @@ def require_affordable(a: Form, b: Form, allowance: Allowance) -> None:
     """Refuse the cross-products of two forms before they are computed, if they must be many."""
     products = float(a.widths().astype(float) @ b.widths())
     most = min(products, len(a.columns) * len(b.columns))
-    if products > MAX_PAIRS or max(_fewest_pairs(a, b), most / 30) > allowance.left:
+    room = min(allowance.left, MAX_TERMS / 2)  # the host holds them all at once
+    if products > MAX_PAIRS or _fewest_pairs(a, b) > room or most / 30 > allowance.left:
         raise TooCostlyError(TOO_DENSE)
 
 
