@@ -64,6 +64,8 @@ class Halving(NamedTuple):
         lowest = lax.select(is_finite, lax.min(self.lowest, energy), self.lowest)
         has_failed = (highest - lowest > tolerance) & (self.level < MAX_LEVEL)
         has_passed = ~has_failed & ((self.count + 1 == 1 << self.level) | ~is_finite)
+        # Without the barrier, XLA compiles both tests again into each of their many uses.
+        has_failed, has_passed = lax.optimization_barrier((has_failed, has_passed))
         has_ended = has_failed | has_passed
 
         level = self.level + lax.select(is_forward & has_failed, *map(np.int32, (1, -1)))

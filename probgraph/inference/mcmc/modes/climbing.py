@@ -169,4 +169,4 @@ def _newton_step(
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", a, b)
+    return np.vecdot(a, b)
