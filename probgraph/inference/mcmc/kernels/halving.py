@@ -23,7 +23,7 @@ from probgraph.inference.mcmc.kernels.hamiltonian import (
 )
 
 # A tuned step rarely exceeds this. At the paper's 0.5, many trajectories would end early.
-TOLERANCE = 2.0
+TOLERANCE = 4.0
 MAX_LEVEL = 6  # a wall or a jump in the density fails every level, at twice the cost each time
 
 FORWARD, BACKWARD, REVERSIBLE, IRREVERSIBLE = map(np.int32, range(4))  # the stages of a step
