@@ -114,8 +114,15 @@ class CubeLikelihood(Density):
         """The log likelihood, or one term of it, given the blocks' coordinates."""
         if term is not None:
             return super().total(term, jacobian)
-        total = self._nan_if_undefined(super().total(jacobian=False))
+        total = super().total(jacobian=False)
         weights = [x for x in self._log_dets.values() if not x.is_constant]
+        # Where a vague prior lets scales differ by 1e8, a factorisation fails through no fault of
+        # the model's. A posterior that reaches so far does not pass `keeps_its_digits`.
+        for block in self.integrated:
+            is_factorised = pg.isfinite(self._log_dets[block.latents[0]])
+            total = pg.where(is_factorised, total, -math.inf)
+            weights = [pg.where(is_factorised, x, 0) for x in weights]
+        total = self._nan_if_undefined(total)
         if not (jacobian and weights):
             return self._simplify(total)
         weight = functools.reduce(pg.add, weights)
@@ -126,13 +133,18 @@ class CubeLikelihood(Density):
         model, summed = self.model, frozenset(x.value for x in self.summed)
         with_gaps = [x for x in variables_of(model, Observed) if np.isnan(x.value).any()]
         whole = [x for x in variables_of(model, Observed) if x not in with_gaps]
+        at_zero = {x.value: pg.zeros_like(x.value) for b in self.integrated for x in b.members}
         # At a gap in the data a parameter may well be NaN, and then does no harm.
         if faults := _undefined_parameters(model, with_gaps, summed):
-            total = pg.where(total == -math.inf, total + self._sum_of(faults), total)
+            total = pg.where(
+                total == -math.inf, total + self._sum_of(substitute(faults, at_zero)), total
+            )
         faults = _undefined_parameters(model, whole, summed)
         scored = [x.latent for x in self.summed] + [x for b in self.integrated for x in b.latents]
         faults += [_nan_if_invalid(self._priors[x].distribution, summed) for x in scored]
-        faults = [x for x in faults if not x.is_constant]
+        factors = bind(model, [x.log_prob for x in variables_of(model, Factor)])
+        faults += [_nan_or_zero(x) for x in factors if at_zero.keys() & free_variables([x])]
+        faults = [x for x in substitute(faults, at_zero) if not x.is_constant]
         return total + self._sum_of(faults) if faults else total
 
     def _require_unit_mass(self, each: CubeMap) -> None:
@@ -281,10 +293,14 @@ def _undefined_parameters(
     operands = [x for each in requirements for x in each.operands.values()]
     watched = (part for x in bind(model, operands) for part in _nan_sources(x, summed))
     return [
-        pg.where(pg.isnan(x), math.nan, 0.0)
+        _nan_or_zero(x)
         for x in dict.fromkeys(watched)
         if x.inputs and not x.is_constant and x.type.is_inexact
     ]
+
+
+def _nan_or_zero(x: Node) -> Node:
+    return pg.where(pg.isnan(x), math.nan, 0.0)
 
 
 def _requirements(distribution: Distribution) -> list[Requirement]:

@@ -16,7 +16,15 @@ from probgraph.ppl.density.gaussian import costs
 from probgraph.ppl.density.gaussian.costs import TOO_DENSE, Allowance, TooCostlyError
 from probgraph.ppl.density.gaussian.degrees import Degrees, products_in
 from probgraph.ppl.density.gaussian.factors import Entries
-from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, Form, scatter, take
+from probgraph.ppl.density.gaussian.forms import (
+    OFFSET,
+    Atoms,
+    Form,
+    add_forms,
+    distinct_rows,
+    scatter,
+    take,
+)
 from probgraph.ppl.density.gaussian.linearise import MAX_TERMS, WIDE_ROW, Lineariser, factors_of
 from probgraph.ppl.density.gaussian.polynomials import Polynomial
 
@@ -84,6 +92,8 @@ class Quadratic:
             self._add_wide_rows(a.take(rows), weights[rows] * self._atoms.graph(monomials[rows]))
             a = b = a.take(np.flatnonzero(~is_wide))
             weights, monomials = weights[~is_wide], monomials[~is_wide]
+        if a is b and len(distinct_rows(monomials)[0]) > len(weights) / 2:
+            a = b = self._with_one_offset(a)
         weighted, read = a.times(weights, monomials), np.unique(a.varying().columns)
         dense_cost = len(read) * (
             costs.MULTIPLY_ADD * len(weights) * (len(read) + 8) + costs.LOOKUP * len(read)
@@ -103,13 +113,23 @@ class Quadratic:
             Polynomial.bilinear(u, v, cross_products(u.matrix, v.matrix).tocoo()) for u, v in sides
         ]
 
+    def _with_one_offset(self, form: Form) -> Form:
+        """With each row's offset as one atom, for rows that can share no cross-products."""
+        if form.offset().matrix.nnz <= 2 * (count := form.matrix.shape[0]):
+            return form
+        numbers = self._atoms.numbers(self._offsets(form))[:, None]
+        offset = Form(sparse.eye_array(count, format="csr"), np.full(count, OFFSET), numbers)
+        return add_forms([form.varying(), offset])
+
     def _add_wide_rows(self, form: Form, weights: Node) -> None:
         per_entry = costs.MULTIPLY_ADD * len(weights) + 4 * costs.LOOKUP
         self._allowance.spend(per_entry * self._size * len(weights), TOO_DENSE)
         matrix = self._dense(form.varying(), np.arange(self._size))
         if len(weights) <= MAX_CONSTRAINTS:
             own = form.varying()
-            self.anchors = np.union1d(self.anchors, own.columns[own.matrix.indices[own.matrix.indptr[:-1]]])
+            self.anchors = np.union1d(
+                self.anchors, own.columns[own.matrix.indices[own.matrix.indptr[:-1]]]
+            )
         self.wide_rows.append(pg.sqrt(-2 * weights)[:, None] * matrix)
         self.linear.append((2 * weights * self._offsets(form)) @ matrix)
 
@@ -146,7 +166,7 @@ def require_affordable(a: Form, b: Form, allowance: Allowance) -> None:
     """Refuse the cross-products of two forms before they are computed, if they must be many."""
     products = float(a.widths().astype(float) @ b.widths())
     most = min(products, len(a.columns) * len(b.columns))
-    room = min(allowance.left, MAX_TERMS / 2)  # the host holds them all at once
+    room = min(allowance.left, MAX_TERMS / 8)  # the host holds them all at once
     if products > MAX_PAIRS or _fewest_pairs(a, b) > room or most / 30 > allowance.left:
         raise TooCostlyError(TOO_DENSE)
 

@@ -97,8 +97,9 @@ def test_each_outcome_is_given_the_other_too():
 def test_effects_outside_the_block_keep_their_draws():
     m, sd, noise = scales()
     u, v = m.latent("u", dist.Normal(0, sd), shape=40), m.latent("v", dist.Laplace(), shape=6)
-    m.observe("y", dist.Normal(u[GROUP] + v[OTHER], noise), Y)
-    expected = exact(Y - U[OTHER], SD**2 * SAME + NOISE**2 * EYE)
+    design = np.cos(np.outer(X, range(6)))
+    m.observe("y", dist.Normal(u[GROUP] + design @ v, noise), Y)
+    expected = exact(Y - design @ U[:6], SD**2 * SAME + NOISE**2 * EYE)
     np.testing.assert_allclose(at_scales(m)["y"], expected)
 
 

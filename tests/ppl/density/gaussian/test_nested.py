@@ -54,6 +54,24 @@ def test_an_invalid_prior_of_the_effects_still_gives_nan():
 
 
 @pytest.mark.slow(optimised=False)
+@pytest.mark.parametrize("as_factor", [False, True])
+def test_a_failed_factorisation_is_not_blamed_on_the_model_but_a_nan_is(as_factor):
+    m = pg.Model()
+    sd, variance = m.latent("sd", dist.LogNormal(0, 10)), m.latent("variance", dist.Normal(1, 1))
+    u = sd * m.latent("u", dist.Normal(), shape=(2, 8))
+    rows = dist.Normal(u[0, GROUP] + u[1, GROUP], pg.sqrt(variance))
+    if as_factor:
+        m.factor("y", -pg.square(Y - rows.loc) / pg.square(rows.scale))
+    else:
+        m.observe("y", rows, Y)
+    cube = CubeLikelihood(m, effects=Policy())
+    far = [log_likelihood(cube, [x, 0.5]) for x in np.linspace(0.99, 0.9999, 8)]
+    assert -np.inf in far
+    assert not np.isnan(far).any()
+    assert np.isnan(log_likelihood(cube, [0.5, 0.01]))
+
+
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("family", [dist.Laplace, lambda u: dist.Bernoulli(logits=u)])
 def test_effects_that_another_prior_reads_stay_in_the_cube(family):
     m = hierarchy()
