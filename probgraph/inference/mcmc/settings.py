@@ -23,7 +23,7 @@ class Settings:
         warmup: Warm-up draws per chain. `None` stops once metric and step size have settled.
         seed: Fixes every draw. `None` takes fresh entropy.
         target_accept: The mean acceptance rate to aim for; higher means smaller steps.
-        max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
+        max_tree_depth: A draw takes fewer than `2**max_tree_depth` steps, before any are halved.
         step_size: A number fixes the step, which is then not adapted, jittered or halved.
         leapfrog_steps: The steps in a draw of static HMC. `None` takes a random number.
         metric: The form of the mass matrix. `"auto"` chooses it from the warm-up.
