@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from scipy import signal
+from scipy import signal, special
 
 from benchmarks.nuts import __main__ as command
 from benchmarks.nuts import posteriors, rule, with_probgraph
@@ -113,6 +113,34 @@ def test_the_map_has_its_known_values():
     assert reference["beta0"]["centre"] == pytest.approx(-6.612, abs=0.003)
     assert np.exp(reference["sigma"]["centre"]) == pytest.approx(1.185, abs=0.005)
     assert np.exp(reference["rho"]["centre"]) == pytest.approx(0.544, abs=0.005)
+
+
+@pytest.mark.long
+def test_the_gibbs_sampler_agrees_with_importance_sampling_on_a_small_horseshoe():
+    pytest.importorskip("numba")
+    from benchmarks.nuts.hard.references import horseshoe
+
+    rng, count = np.random.default_rng(0), 500_000
+    x = rng.normal(size=(14, 1)) + 0.6 * rng.normal(size=(14, 5))
+    y = (x[:, 0] > 0).astype(int)
+    draws = horseshoe.sample({"X": x, "y": y, "scale_global": 0.05}, 2, 2500, rng)
+
+    beta0, z = 5 * rng.normal(size=(count, 1)), rng.normal(size=(count, 5))
+    local, tau = abs(rng.standard_cauchy((count, 5))), abs(0.1 * rng.standard_cauchy((count, 1)))
+    c2 = 4 * 50 / rng.gamma(50, size=(count, 1))
+    logits = beta0 + z * tau * np.sqrt(c2 * local**2 / (c2 + tau**2 * local**2)) @ x.T
+    weights = special.softmax(special.log_expit((2 * y - 1) * logits).sum(axis=1))
+    expected = {}
+    for name, values in {"beta0": beta0, "z": z, "l": np.log(local), "tau": np.log(tau)}.items():
+        for i, column in enumerate(values.T, 1):
+            mean = weights @ column
+            squares = (column - mean) ** 2
+            sd = np.sqrt(weights @ squares)
+            errors = np.sqrt([weights**2 @ squares, weights**2 @ (squares - sd**2) ** 2])
+            label = f"{name}[{i}]" if values.shape[1] > 1 else name
+            expected[label] = rule.Moments(mean, sd, errors[0], errors[1] / (2 * sd))
+    logs = {name: np.log(draws[name]) for name in ("l", "tau")}
+    assert rule.faults(draws | logs, expected) == []
 
 
 def correlated_normals(rng, draws, count):

@@ -22,7 +22,7 @@ def long_run(posterior: str, data: Data) -> Draws:
     if posterior == "ovarian":
         from benchmarks.nuts.hard.references import horseshoe
 
-        return horseshoe.sample(data, 4, 3000, np.random.default_rng(SEED))
+        return horseshoe.sample(data, 4, 6000, np.random.default_rng(SEED))
     if posterior == "nyc_bym2":
         from benchmarks.nuts import with_nutpie
 

@@ -18,7 +18,7 @@ from benchmarks.nuts.files import Data
 from benchmarks.nuts.rule import Draws
 
 BURN_IN = 200
-LOCAL_TRIES, GLOBAL_TRIES, EXCHANGES = 4, 2, 2  # Metropolis proposals in a sweep
+LOCAL_TRIES, GLOBAL_TRIES, EXCHANGES = 4, 5, 2  # Metropolis proposals in a sweep
 TERMS = 200  # of the Pólya-Gamma series. The rest, with an sd of 1e-5, is replaced by its mean
 
 
@@ -40,17 +40,17 @@ def _sweeps(data: Data, rng: np.random.Generator) -> Iterator[dict[str, np.ndarr
     genes = np.ascontiguousarray(x.T)
     logits, local, tau, slab = rng.normal(size=len(x)), np.ones(len(genes)), tau_scale, 1.0
 
-    def marginal(tau: float, slab: float) -> tuple[float, np.ndarray]:
-        """The log density of log tau, up to a constant, and the Cholesky factor of M."""
+    def marginal(local: np.ndarray, tau: float, slab: float) -> tuple[float, np.ndarray]:
+        """The log density of the logs of tau and the local scales, and the Cholesky factor of M."""
         scaled = x * np.sqrt(_variance(local, tau, slab))
         factor = linalg.cholesky(np.diag(1 / w) + 25 + scaled @ scaled.T)
-        log_prior = np.log(tau / (tau_scale**2 + tau**2))
+        log_prior = _log_prior(tau / tau_scale) + _log_prior(local).sum()
         misfit = r @ linalg.cho_solve((factor, False), r)
         return log_prior - misfit / 2 - np.log(factor.diagonal()).sum(), factor
 
     def exchange_gains(j: int) -> np.ndarray:
         """The change in the log density if gene j and each other gene exchanged their scales."""
-        solved = linalg.inv(marginal(tau, slab)[1]).T @ np.column_stack([x, r])
+        solved = linalg.inv(marginal(local, tau, slab)[1]).T @ np.column_stack([x, r])
         whitened, v = solved[:, :-1], _variance(local, tau, slab)
         precision = (whitened**2).sum(axis=0)
         score, overlap = solved[:, -1] @ whitened, whitened[:, j] @ whitened
@@ -74,12 +74,17 @@ def _sweeps(data: Data, rng: np.random.Generator) -> Iterator[dict[str, np.ndarr
         r = (data["y"] - 0.5) / w
         for _ in range(EXCHANGES):
             exchange()
-        current, factor = marginal(tau, slab)
-        for _ in range(GLOBAL_TRIES):  # a random walk for log tau, and the prior for the slab
-            proposed = tau * np.exp(rng.normal()), 50 / rng.gamma(50)
-            density, its_factor = marginal(*proposed)
-            if density + rng.exponential() > current:
-                (tau, slab), current, factor = proposed, density, its_factor
+        current, factor = marginal(local, tau, slab)
+        for count in range(GLOBAL_TRIES):
+            # The slab comes from its prior. tau moves, and the largest scales move against it.
+            growth, largest = np.exp(rng.normal()), np.argsort(-local)[:count]
+            moved = local.copy()
+            moved[largest] /= growth
+            proposed = moved, tau * growth, 50 / rng.gamma(50)
+            if np.array_equal(np.argsort(-moved)[:count], largest):  # or it could not be undone
+                density, its_factor = marginal(*proposed)
+                if density + rng.exponential() > current:
+                    (local, tau, slab), current, factor = proposed, density, its_factor
         inverse = np.ascontiguousarray(linalg.cho_solve((factor, False), np.eye(len(x))))
         _update_local_scales(local, inverse, genes, r, tau, slab, rng)
 
@@ -90,6 +95,12 @@ def _sweeps(data: Data, rng: np.random.Generator) -> Iterator[dict[str, np.ndarr
         beta0, z = beta0 + 25 * pull.sum(), z + sd * (genes @ pull)
         logits = beta0 + x @ (sd * z)
         yield {"beta0": beta0, "z": z, "l": local.copy(), "tau": tau, "slab": slab}
+
+
+@numba.njit
+def _log_prior(scale: np.ndarray) -> np.ndarray:
+    """The log density of the log of a half-Cauchy variable."""
+    return -np.log(scale + 1 / scale)
 
 
 @numba.njit
@@ -116,17 +127,21 @@ def _update_local_scales(
     slab: float,
     rng: np.random.Generator,
 ) -> None:
-    """Propose each from its prior in turn. M changes by rank one, and `inverse` follows it."""
+    """Update each in turn, from its prior and by a random walk. `inverse` follows M by rank one."""
     for j in range(len(genes)):
         gene = genes[j]
         u = inverse @ gene
         precision, score, before = u @ gene, u @ r, _variance(local[j], tau, slab)
         current = change = 0.0
-        for _ in range(LOCAL_TRIES):
-            proposed = np.tan(np.pi / 2 * rng.random())
+        for attempt in range(LOCAL_TRIES):
+            if attempt % 2:
+                proposed = local[j] * np.exp(1.5 * rng.normal())
+                prior_ratio = _log_prior(proposed) - _log_prior(local[j])
+            else:
+                proposed, prior_ratio = np.tan(np.pi / 2 * rng.random()), 0.0
             step = _variance(proposed, tau, slab) - before
             density = _gain(step, precision, score)
-            if density + rng.exponential() > current:
+            if density + prior_ratio + rng.exponential() > current:
                 local[j], current, change = proposed, density, step
         scaled = change / (1 + change * precision) * u
         for i in range(len(u)):

@@ -25,7 +25,10 @@ Reference = dict[str, np.ndarray]  # for each latent, an array of its shape and 
 def load(posterior: str) -> Reference:
     with np.load(PATH) as file:
         keys = (key.split(".") for key in file)
-        return {name: file[f"{owner}.{name}"] for owner, name in keys if owner == posterior}
+        found = {name: file[f"{owner}.{name}"] for owner, name in keys if owner == posterior}
+    if not found:
+        raise FileNotFoundError(f"Make the reference with `python -m {__package__} {posterior}`.")
+    return found
 
 
 def save(posterior: str, reference: Reference) -> None:
