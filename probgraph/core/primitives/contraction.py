@@ -70,14 +70,20 @@ class Contract(Op):
 
     def _inline(self, lengths: dict[int, int], *args: Any) -> Any:
         """As products and sums, which XLA fuses with their neighbours."""
-        labels = [*(i for i in lengths if i not in self.out), *self.out]
+        summed = [i for i in lengths if i not in self.out]
+        is_along_rows = len(summed) == 1 and self.left[-1:] == self.right[-1:] == (summed[0],)
+        labels = (
+            [*self.out, *summed]
+            if is_along_rows and lengths[summed[0]] > 16
+            else [*summed, *self.out]
+        )
         shape = [lengths[i] for i in labels]
         factors = []
         for x, own in zip(args, (self.left, self.right)):
             places = [labels.index(i) for i in own]
             ordered = lax.transpose(x, np.argsort(places).tolist())
             factors.append(lax.broadcast_in_dim(ordered, shape, sorted(places)))
-        return lax.reduce_sum(lax.mul(*factors), range(len(labels) - len(self.out)))
+        return lax.reduce_sum(lax.mul(*factors), [labels.index(i) for i in summed])
 
     def _by_library(self, *args: Any) -> Any:
         shared = [i for i in self.left if i in self.right]

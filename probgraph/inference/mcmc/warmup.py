@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import cast
 
 import numpy as np
 
@@ -112,6 +113,11 @@ class _Warmup:
             return state._replace(chains=chains, phase="finish")
         if self._recentring is not None:
             chains = self._change_centring(chains, self._recentring.first())
+            if self._recentring.is_whitened.any():
+                state = self._surveyor.climb(
+                    state._replace(chains=chains), ~self._recentring.is_whitened
+                )
+                chains = state.chains
         if self._fits_metric:
             assert chains.gradients is not None, "the starts have been evaluated"
             scales = (1.0 + np.abs(chains.gradients)) ** -0.5
@@ -125,8 +131,16 @@ class _Warmup:
                 if state.phase == "search":
                     return state
                 chains = rules.fit_own_diagonals(state.chains, window.draws, self._everyone)
-                state = state._replace(chains=chains)
+                state = state._replace(chains=self._whiten(chains, window))
         return state._replace(phase="learn")
+
+    def _whiten(self, chains: AdaptedState, window: Window) -> AdaptedState:
+        """Whiten any Gaussian effects by the later half of a window, as soon as that can tell how."""
+        if self._recentring is None:
+            return chains
+        later = window.draws.positions[:, window.draws.positions.shape[1] // 2 :]
+        new = self._recentring.whiten(later.reshape(-1, self._size), chains.centring)
+        return chains if new is chains.centring else self._move_to(chains, new, later[:, -1])
 
     def _learn(self, state: WarmupState) -> WarmupState:
         is_settled = False
@@ -260,13 +274,20 @@ class _Warmup:
         old = state.chains.centring
         if (new := recentring.best(draws.positions, draws.gradients, old)) is None:
             return state, False
-        chains = self._change_centring(state.chains, new)
+        chains = self._move_to(state.chains, new, draws.positions)
         if chains.centring is old:
             return state._replace(chains=chains), False
-        _, stretch = recentring.convert(draws.positions, old, new)
-        chains = rules.rescale_metrics(chains, np.exp(np.log(stretch).mean(axis=0)))
         state = state._replace(chains=chains, recentrings=state.recentrings + 1)
         return _forget_recent(state), True
+
+    def _move_to(self, chains: AdaptedState, new: np.ndarray, draws: np.ndarray) -> AdaptedState:
+        """The chains in a new centring if it can be had, with their metrics stretched to suit."""
+        recentring, old = cast(Recentring, self._recentring), chains.centring
+        if (chains := self._change_centring(chains, new)).centring is old:
+            return chains
+        centred = recentring.with_whitening(new, of=old)
+        stretch = np.exp(np.log(recentring.convert(draws, old, centred)[1]).mean(axis=0))
+        return rules.rescale_metrics(chains, stretch, recentring.rewhitened(old, new))
 
     def _change_centring(self, chains: AdaptedState, centring: np.ndarray) -> AdaptedState:
         """The chains, evaluated in the new centring, or in the old one if they would overflow."""

@@ -19,6 +19,7 @@ WHITENING_DRAWS, MIN_WHITENING_DRAWS, WHITENING_ENTRIES = 32, 8, 2**19
 # A whitening changes if that moves the log widths this much in root mean square, or at any entry,
 # or else moves the mean of z by so many standard deviations in root mean square.
 MIN_RMS_STRETCH, MIN_ENTRY_STRETCH, MIN_SHIFT = 0.15, 0.7, 0.7
+MAX_OFFSET = 1.5  # of the mean of z, likewise
 MAX_ERROR = 1e-3  # that rounding may make in a whitening
 
 
@@ -43,6 +44,9 @@ class Recentring:
     Args:
         density: The density.
         given: The values of any inputs that it has besides the position.
+
+    Attributes:
+        is_whitened: Which entries of a position belong to a whitened block.
     """
 
     def __init__(self, density: Density, given: Values | None = None) -> None:
@@ -64,6 +68,9 @@ class Recentring:
             )
             for block, span in zip(density.whitened, itertools.pairwise(starts))
         ]
+        self.is_whitened = np.zeros(density.position.size, bool)
+        for each in self._whitenings:
+            self.is_whitened[each.entries] = True
         self._leaves = [x.value for x in density.blocks] * bool(density.whitened)
         self._leaves += [
             x.value for block in density.integrated for x in block.members if self._leaves
@@ -76,9 +83,14 @@ class Recentring:
         weights[: len(self._centred)] = FIRST_CENTRING
         return weights
 
-    def with_whitening_of(self, weights: np.ndarray) -> np.ndarray:
-        """The centring as written, but whitened as in `weights`."""
-        return np.append(np.ones(len(self._centred)), weights[len(self._centred) :])
+    def with_whitening(self, weights: np.ndarray, of: np.ndarray) -> np.ndarray:
+        """The weights, but whitened as some others are."""
+        return np.append(weights[: len(self._centred)], of[len(self._centred) :])
+
+    def rewhitened(self, weights: np.ndarray, new: np.ndarray) -> np.ndarray:
+        """The entries of a position that two centrings whiten differently."""
+        changed = [x.entries for x in self._changed(weights, new)]
+        return np.concatenate([np.zeros(0, int), *changed])
 
     def best(
         self, positions: np.ndarray, gradients: np.ndarray, weights: np.ndarray
@@ -112,7 +124,10 @@ class Recentring:
                     or stretch.max() > MIN_ENTRY_STRETCH
                     or np.mean((z - old_z).mean(axis=0) ** 2) > MIN_SHIFT**2
                 )
-                is_sound = np.isfinite(z).all() and np.median(error) < MAX_ERROR
+                # Draws that are still far from the conditional mode say little of its shape.
+                is_sound = (
+                    np.mean(z.mean(axis=0) ** 2) < MAX_OFFSET**2 and np.median(error) < MAX_ERROR
+                )
                 if is_sound and (is_different or weights[each.weights.start] == 1):
                     new[each.weights] = learnt
         return weights if np.array_equal(new, weights) else new
@@ -122,9 +137,6 @@ class Recentring:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The same points in the `new` centring, and by how much that stretches each entry."""
         moved, stretch, count = positions.copy(), np.ones_like(positions), len(self._centred)
-        changed = [
-            x for x in self._whitenings if not np.array_equal(weights[x.weights], new[x.weights])
-        ]
         with np.errstate(all="ignore"):
             if count:
                 location, log_scale = self._frames(self._batch(positions, weights))
@@ -132,12 +144,15 @@ class Recentring:
                     positions[:, self._centred], weights[:count], new[:count], location, log_scale
                 )
                 stretch[:, self._centred] = np.exp((new - weights)[:count] * log_scale)
-            for each in changed:
+            for each in self._changed(weights, new):
                 draws = self._latents(positions, weights)
                 _, old_widths, _ = self._whitened(each, draws, weights[each.weights])
                 moved[:, each.entries], widths, _ = self._whitened(each, draws, new[each.weights])
                 stretch[:, each.entries] = np.exp(old_widths - widths)
         return moved, stretch
+
+    def _changed(self, weights: np.ndarray, new: np.ndarray) -> list[_Whitening]:
+        return [x for x in self._whitenings if (weights[x.weights] != new[x.weights]).any()]
 
     def _batch(self, positions: np.ndarray, weights: np.ndarray) -> Batch:
         return Batch(

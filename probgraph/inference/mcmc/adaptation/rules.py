@@ -167,10 +167,21 @@ def absorb_long_steps(chains: AdaptedState) -> AdaptedState:
     return replace_metrics(chains._replace(pooled=chains.pooled & ~is_long), new)
 
 
-def rescale_metrics(chains: AdaptedState, factors: np.ndarray) -> AdaptedState:
-    """Multiply the scales of every metric by one factor for each coordinate."""
-    scaled = {id(old): old._replace(scale=old.scale * factors) for old in chains.metrics}
-    return replace_metrics(chains, {i: scaled[id(old)] for i, old in enumerate(chains.metrics)})
+def rescale_metrics(
+    chains: AdaptedState, factors: np.ndarray, whitened: np.ndarray
+) -> AdaptedState:
+    """Multiply the scales of every metric by one factor for each coordinate.
+
+    If some coordinates are newly `whitened`, they get a scale of 1, and no directions are kept.
+    """
+
+    def rescaled(old: Metric) -> Metric:
+        scale = old.scale * factors
+        scale[whitened] = 1
+        return Metric.diagonal(scale) if len(whitened) else old._replace(scale=scale)
+
+    new = {id(old): rescaled(old) for old in chains.metrics}
+    return replace_metrics(chains, {i: new[id(old)] for i, old in enumerate(chains.metrics)})
 
 
 def share_step_size(chains: AdaptedState, members: np.ndarray, max_ratio: float) -> AdaptedState:

@@ -36,6 +36,7 @@ from probgraph.inference.mcmc.state import (
 from probgraph.inference.target import Target
 
 POLISH_STEPS, POLISH_TOLERANCE = 500, 1e-6
+START_STEPS, START_TOLERANCE = 20, 0.5
 MAX_SEARCHES, MAX_MODES, MAX_TRIALS = 4, 12, 32
 MIN_TRIAL_COST, MAX_WASTED_DRAWS = 40, 160  # of each chain, on candidates that came to nothing
 SLIGHT_LOG_MASS, NEGLIGIBLE_LOG_MASS = 6.0, 12.0  # below that of the heaviest mode
@@ -59,6 +60,22 @@ class Surveyor:
         positions, evaluate = chains.positions.copy(), functools.partial(self._evaluate, chains)
         positions[is_absurd] = climbing.escape(evaluate, positions[is_absurd])
         return self._count(state._replace(chains=self._place(chains, positions)))
+
+    def climb(self, state: WarmupState, is_free: np.ndarray) -> WarmupState:
+        """Move each chain uphill in some coordinates alone.
+
+        With the effects held at their small starts, this takes their scales from a vague prior's
+        bulk to where the likelihood is not saturated, which is where a whitening can be learnt.
+        """
+        chains = state.chains
+
+        def evaluate(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            lp, gradients = self._evaluate(chains, positions)
+            return lp, gradients * is_free
+
+        unit = Metric.diagonal(np.ones(len(is_free)))
+        peaks = climbing.climb(evaluate, chains.positions, unit, START_STEPS, START_TOLERANCE)
+        return self._count(state._replace(chains=self._place(chains, peaks.positions)))
 
     def confine(self, state: WarmupState, window: Window) -> tuple[WarmupState, Window]:
         """Bring back the chains that left a candidate for a known mode, or give it up if most did.
@@ -206,7 +223,9 @@ class Surveyor:
         common, disperse = mode.chains._replace(transform=None), self._target.disperse
         dispersed = common  # whitened effects are dispersed as they are, since converting is dear
         if (recentring := self._target.recentring) is not None:
-            dispersed = common._replace(centring=recentring.with_whitening_of(common.centring))
+            dispersed = common._replace(
+                centring=recentring.with_whitening(_as_written(common).centring, common.centring)
+            )
         others = [each for each in survey.modes if each is not mode]
         anchors = [
             self._convert(self._anchor(x)[None], x.chains, common)[0] for x in (mode, *others)

@@ -22,7 +22,7 @@ from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.ppl.density.batched import Batch
 from probgraph.ppl.density.gaussian.approximation import Approximation
-from probgraph.ppl.density.gaussian.factors import Storage, factorise
+from probgraph.ppl.density.gaussian.factors import Entries, Storage, factorise
 from probgraph.ppl.density.gaussian.forms import Atoms
 from probgraph.ppl.density.gaussian.planning import INTEGRATE, WHITEN
 from probgraph.ppl.density.gaussian.polynomials import Assembly
@@ -54,9 +54,8 @@ class GaussianBlock:
 
     treatment: str
     rule: str
-    log_det: Node
 
-    def __init__(self, parts: Parts, stored: Node, linear: Node) -> None:
+    def __init__(self, parts: Parts, stored: Sequence[Node], linear: Node) -> None:
         self.members, self._variables, _, exact, storage, _ = self._parts = parts
         self.latents, self.size = [x.latent for x in self.members], len(storage.order)
         self._stored = storage.add(exact.entries, stored)
@@ -67,8 +66,8 @@ class GaussianBlock:
         log_det = functools.reduce(pg.add, (x.log_det for x in self.members))
         spread = storage.diagonal(self._stored) @ pg.square(self._mode)
         log_widths = log_det / self.size - factor.log_diagonal
-        self._log_widths, cancellation, self._spread = self._variables.in_values(
-            [log_widths, factor.cancellation, spread]
+        self.log_det, self._log_widths, cancellation, self._spread = self._variables.in_values(
+            [log_det - factor.log_det, log_widths, factor.cancellation, spread]
         )
         self.error = EPS * cancellation * (1 + EPS * self._spread)
 
@@ -97,9 +96,9 @@ class IntegratedBlock(GaussianBlock):
 
     def __init__(self, parts: Parts, rests: Mapping[Term, Node]) -> None:
         packed = pg.constant(parts.assembly.pack(parts.exact.polynomial.values))
-        stored, linear, (constant,) = parts.assembly.graphs(packed, parts.atoms)
+        stored, linear, constant = parts.assembly.graphs(packed, parts.atoms)
         super().__init__(parts, stored, linear)
-        self.log_det = pg.sum(self._log_widths) + self.size * math.log(2 * math.pi) / 2
+        self.log_det += self.size * math.log(2 * math.pi) / 2
         self.terms = dict(zip(rests, self._variables.in_values([*rests.values()])))
         if rests:
             height, constant = self._variables.in_values(
@@ -135,9 +134,10 @@ class WhitenedBlock(GaussianBlock):
         )
         self._flag = flag = self.learnt[0]
         stored, linear, _ = parts.assembly.graphs(self.learnt[1:], parts.atoms, 1 - flag)
-        super().__init__(parts, stored + flag * parts.storage.identity(), linear)
-        self.log_widths = (1 - flag) * self._log_widths
-        self.log_det = pg.sum(self.log_widths)
+        each = np.arange(linear.size)
+        identity = Entries(each, each, pg.broadcast_to(flag, each.shape))
+        super().__init__(parts, parts.storage.add([identity], stored), linear)
+        self.log_widths, self.log_det = (1 - flag) * self._log_widths, (1 - flag) * self.log_det
         self._x = pg.concatenate([pg.ravel(x.leaf) for x in self.members])
         approximation.prepare(self._x, parts.atoms, self._variables)
 

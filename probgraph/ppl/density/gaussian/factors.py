@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
+from probgraph.core.primitives.custom_gradient import with_gradient
 from probgraph.core.primitives.linalg.frontal import Eliminate, Substitute, split_factor
 from probgraph.distributions.numerics import triangular
 from probgraph.ppl.density.gaussian.forms import add_at, pairs_within, scatter, take
@@ -24,11 +27,14 @@ class Entries(NamedTuple):
 
 
 class Storage:
-    """A vector for the entries of A and of its factor: each level's in turn, then the front's.
+    """Where the entries of A and of its factor are kept.
+
+    A stored matrix is a list of *segments*: the diagonal, the border and the links of each level,
+    and then the rows of the front. A *place* counts through all of them.
 
     Attributes:
         order: The columns, in the order of elimination. `rank` is its inverse.
-        i, j: The row and the column of each stored entry.
+        ends: The first place of each segment, and the end of the last.
     """
 
     def __init__(self, ordering: Ordering) -> None:
@@ -37,10 +43,10 @@ class Storage:
         self.rank = np.argsort(self.order)
         in_front = front.pivots.repeat(front.members.shape[1]), front.pivots[front.members.ravel()]
         pairs = [*(part for level in levels for part in level.entries()), in_front]
-        self.i, self.j = map(np.concatenate, zip(*pairs))
-        keys = self._keys(self.i, self.j)[: len(self.i) - front.members.size]
+        self._i, self._j = map(np.concatenate, zip(*pairs))
+        self.ends = np.cumsum([0, *(len(i) for i, _ in pairs)])
+        keys = self._keys(self._i, self._j)[: self.ends[-2]]
         self._sorter, self._sorted_keys = np.argsort(keys), np.sort(keys)
-        self._diagonal = self.places(np.arange(len(self.order)), np.arange(len(self.order)))
 
     def places(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         front, size, keys = self.ordering.front, len(self.rank), self._keys(i, j)
@@ -51,22 +57,27 @@ class Storage:
         places[~is_level] = len(self._sorter) + in_front
         return places
 
-    def add(self, entries: Sequence[Entries], stored: Node) -> Node:
-        """Add to the storage, or to its end, which is what is left after some levels."""
+    def by_segment(self, places: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each segment, which of the places are in it, and where in it those are."""
+        for start, stop in itertools.pairwise(self.ends):
+            yield (own := np.flatnonzero((start <= places) & (places < stop))), places[own] - start
+
+    def add(self, entries: Sequence[Entries], stored: Sequence[Node]) -> list[Node]:
+        stored = list(stored)
         for i, j, values in entries:
-            stored = add_at(stored, self.places(i, j) - (len(self.i) - stored.size), values)
+            for k, (own, places) in enumerate(self.by_segment(self.places(i, j))):
+                stored[k] = add_at(stored[k], places, take(values, own))
         return stored
 
-    def identity(self) -> np.ndarray:
-        return np.bincount(self._diagonal, minlength=len(self.i)).astype(float)
+    def diagonal(self, stored: Sequence[Node]) -> Node:
+        slots, members = self.ordering.front[1:]
+        in_front = take(stored[-1], np.arange(len(slots)) * members.shape[1] + slots)
+        return take(pg.concatenate([*stored[:-1:3], in_front]), self.rank)
 
-    def diagonal(self, stored: Node) -> Node:
-        return take(stored, self._diagonal)
-
-    def times(self, stored: Node, x: Node) -> Node:
+    def times(self, stored: Sequence[Node], x: Node) -> Node:
         """A x."""
-        mirrored = scatter(stored * (self.i != self.j) * x[self.i], self.j, x.size)
-        return add_at(mirrored, self.i, stored * x[self.j])
+        values, i, j = pg.concatenate(stored), self._i, self._j
+        return add_at(scatter(values * (i != j) * x[i], j, x.size), i, values * x[j])
 
     def _keys(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         first, second = self.rank[i], self.rank[j]
@@ -77,10 +88,12 @@ class Factor(Protocol):
     """R. All vectors are in the order of A's columns.
 
     Attributes:
-        log_diagonal: Its sum is log det R.
+        log_det: log det R.
+        log_diagonal: Each column's share of that.
         cancellation: By what factor the rounding errors of A have grown in R.
     """
 
+    log_det: Node
     log_diagonal: Node
     cancellation: Node
 
@@ -92,84 +105,94 @@ class Factor(Protocol):
 
 
 class _LevelFactor(NamedTuple):
-    """A level's columns of L. Places count from the first column after the level."""
+    """A level's columns of L, which are `border * inverse`, and `links`.
+
+    Places count from the first column after the level.
+    """
 
     pivots: Node
+    inverse: Node
     border: Node
     border_places: np.ndarray
     links: Node
     link_pivots: np.ndarray
     link_places: np.ndarray
 
-    def times(self, x: Node, size: int) -> Node:
-        by_border = scatter(self.border @ x, self.border_places, size)
-        return by_border + scatter(self.links * take(x, self.link_pivots), self.link_places, size)
+    def subtract_from(self, later: Node, own: Node) -> Node:
+        later = add_at(later, self.border_places, -(self.border @ (self.inverse * own)))
+        return add_at(later, self.link_places, -self.links * take(own, self.link_pivots))
 
-    def transposed_times(self, later: Node) -> Node:
-        by_links = self.links * take(later, self.link_places)
-        by_border = take(later, self.border_places) @ self.border
-        return by_border + scatter(by_links, self.link_pivots, self.pivots.size)
+    def back_substitute(self, own: Node, later: Node) -> Node:
+        if len(self.border_places):
+            own -= self.inverse * (take(later, self.border_places) @ self.border)
+        return add_at(own, self.link_pivots, -self.links * take(later, self.link_places))
+
+
+def weighted_gram(rows: Node, weights: Node) -> Node:
+    """B diag(w) B'. Its symmetry saves one of the two products of its derivative."""
+
+    def vjp(g: Node, _: Node, rows: Node, weights: Node) -> tuple[Node, Node]:
+        pulled = (g + g.T) @ rows
+        return pulled * weights, pg.sum(pulled * rows, 0) / 2
+
+    fixed, scales = pg.stop_gradient(rows), pg.stop_gradient(weights)
+    return with_gradient(pg.einsum("ik,jk->ij", fixed * scales, fixed), [rows, weights], vjp)
 
 
 class SparseFactor:
     """R = L √D, where L is unit triangular in the order of elimination."""
 
-    def __init__(self, stored: Node, storage: Storage) -> None:
-        self._storage, self._order, self._rank = storage, storage.order, storage.rank
-        self._front, diagonal = storage.ordering.front, storage.diagonal(stored)
+    def __init__(self, stored: Sequence[Node], storage: Storage) -> None:
+        self._storage, self._front = storage, storage.ordering.front
         self._levels: list[_LevelFactor] = []
+        diagonal = storage.diagonal(stored)
         for level in storage.ordering.levels:
             stored = self._eliminate(level, stored)
-        pivots = [*(x.pivots for x in self._levels), self._factorise_front(stored)]
-        in_order = take(pg.concatenate(pivots), self._rank)
-        self._roots, self.log_diagonal = pg.sqrt(in_order), pg.log(in_order) / 2
-        self.cancellation = pg.max(diagonal / in_order)
+        pivots = [*(x.pivots for x in self._levels), self._factorise_front(stored[-1])]
+        self._scales = [1 / pg.sqrt(x) for x in pivots]
+        self.log_det = functools.reduce(pg.add, (pg.sum(pg.log(x)) for x in pivots)) / 2
+        in_order = take(pg.concatenate(pivots), storage.rank)
+        self.log_diagonal, self.cancellation = pg.log(in_order) / 2, pg.max(diagonal / in_order)
 
     def solve(self, b: Node) -> Node:
-        b, done = take(b, self._order), []
+        b, parts = take(b, self._storage.order), []
         for level in self._levels:
-            done.append(x := b[: level.pivots.size])
-            b = b[x.size :] - level.times(x, b.size - x.size)
-        return take(pg.concatenate([*done, self._solve_front(b, False)]), self._rank) / self._roots
+            parts.append(x := b[: level.pivots.size])
+            b = level.subtract_from(b[x.size :], x)
+        parts.append(self._solve_front(b, transposed=False))
+        return take(pg.concatenate([*map(pg.multiply, parts, self._scales)]), self._storage.rank)
 
     def solve_transposed(self, b: Node) -> Node:
-        b = take(b / self._roots, self._order)
-        x = self._solve_front(b[b.size - len(self._front.pivots) :], True)
-        for level in self._levels[::-1]:
-            own = b[b.size - x.size - level.pivots.size : b.size - x.size]
-            x = pg.concatenate([own - level.transposed_times(x), x])
-        return take(x, self._rank)
+        ends = np.cumsum([x.size for x in self._scales[:-1]]).tolist()
+        *parts, last = map(pg.multiply, pg.split(take(b, self._storage.order), ends), self._scales)
+        x = self._solve_front(last, transposed=True)
+        for level, own in zip(self._levels[::-1], parts[::-1]):
+            x = pg.concatenate([level.back_substitute(own, x), x])
+        return take(x, self._storage.rank)
 
-    def _eliminate(self, level: Level, stored: Node) -> Node:
+    def _eliminate(self, level: Level, stored: Sequence[Node]) -> list[Node]:
         """Subtract B D⁻¹ B' from the later columns, where B has the level's border and links."""
         count, width, columns = len(level.pivots), len(level.border), level.links.indices
-        pivots, border, links, stored = pg.split(
-            stored, np.cumsum([count, count * width, len(columns)]).tolist()
+        pivots, border, links = stored[3 * len(self._levels) :][:3]
+        border, inverse = border.reshape(width, count), 1 / pivots
+        owners = np.arange(count).repeat(np.diff(level.links.indptr))
+        later = self._storage.rank - count - sum(x.pivots.size for x in self._levels)
+        scaled = links * take(inverse, owners)
+        self._levels.append(
+            _LevelFactor(
+                pivots, inverse, border, later[level.border], scaled, owners, later[columns]
+            )
         )
-        border, owners = (
-            border.reshape(width, count),
-            np.arange(count).repeat(np.diff(level.links.indptr)),
-        )
-        done = count + sum(x.pivots.size for x in self._levels)
-        inverse = 1 / pivots
-        factor = _LevelFactor(
-            pivots,
-            border * inverse,
-            self._rank[level.border] - done,
-            links * take(inverse, owners),
-            owners,
-            self._rank[columns] - done,
-        )
-        self._levels.append(factor)
         (a, b), (e, f) = np.triu_indices(width), pairs_within(owners)
+        crossed = level.border.repeat(len(columns)), np.tile(columns, width)
         updates = [
-            (level.border[a], level.border[b], (factor.border @ border.T)[a, b]),
             (
-                level.border.repeat(len(columns)),
-                np.tile(columns, width),
-                take(border, owners) * factor.links,
+                level.border[a],
+                level.border[b],
+                take(weighted_gram(border, inverse).ravel(), a * width + b),
             ),
-            (columns[e], columns[f], take(factor.links, e) * take(links, f)),
+            (*crossed, take(border, owners) * scaled),
+            (columns[e], columns[f], take(scaled, e) * take(links, f)),
         ]
         return self._storage.add([Entries(i, j, -pg.ravel(x)) for i, j, x in updates], stored)
 
@@ -205,7 +228,8 @@ class UpdatedFactor:
         self._base, self._rows, self._sign = base, pg.vectorize(base.solve(row), {row: rows}), sign
         self._root = triangular.cholesky(identity + sign * (self._rows @ self._rows.T))
         self._shifted = self._root + identity
-        self.log_diagonal = base.log_diagonal + triangular.log_diagonal_sum(self._root) / row.size
+        more = triangular.log_diagonal_sum(self._root)
+        self.log_det, self.log_diagonal = base.log_det + more, base.log_diagonal + more / row.size
         lost = pg.max(pg.square(self._root if sign > 0 else 1 / triangular.diagonal(self._root)))
         self.cancellation = pg.maximum(base.cancellation, lost)
 
@@ -220,7 +244,9 @@ class UpdatedFactor:
         return b - self._sign * triangular.solve_vector(second, half, transposed=True) @ self._rows
 
 
-def factorise(stored: Node, storage: Storage, wide_rows: Sequence[Node], anchors: np.ndarray) -> Factor:
+def factorise(
+    stored: Sequence[Node], storage: Storage, wide_rows: Sequence[Node], anchors: np.ndarray
+) -> Factor:
     """The factor of a sparse matrix plus U' U, where U has the wide rows.
 
     A wide row may be all that makes the sum definite, as is a sum-to-zero constraint on a map. So

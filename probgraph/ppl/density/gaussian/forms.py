@@ -16,6 +16,7 @@ from scipy import sparse
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
+from probgraph.core.primitives.shapes import BroadcastTo
 
 OFFSET = -1  # the entry of x that stands for the number 1
 
@@ -184,6 +185,8 @@ def pairs_within(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def take(x: Node, places: np.ndarray) -> Node:
     """x[..., places], with no gather if they are a run, or all the same."""
+    if isinstance(x.op, BroadcastTo) and x.inputs[0].size == 1:
+        return pg.broadcast_to(x.inputs[0], (*x.shape[:-1], len(places)))
     first, count = int(places[0]) if len(places) else 0, len(places)
     if np.array_equal(places, first + np.arange(count)):
         return x if count == x.shape[-1] else x[..., first : first + count]

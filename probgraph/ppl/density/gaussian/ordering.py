@@ -21,6 +21,7 @@ from probgraph.ppl.density.gaussian import costs
 from probgraph.ppl.density.gaussian.costs import FILLS_IN, Allowance, TooCostlyError
 
 MIN_LEVEL, MIN_LEVEL_SHARE = 32, 0.2  # of the columns that are left
+BORDER_SHARE = 0.15  # of a level: a later column that is linked to more is stored densely
 MAX_FRONT_LOOP = 48  # a larger dense matrix is quicker by LAPACK
 
 
@@ -28,7 +29,7 @@ class Level(NamedTuple):
     """Columns that share no entry, and the later columns that they do share entries with.
 
     Attributes:
-        border: Those that most of them share an entry with, which are stored densely.
+        border: Those that many of them share an entry with, which are stored densely.
         links: (pivot, column): the pattern of the others.
     """
 
@@ -70,7 +71,7 @@ def order_columns(i: np.ndarray, j: np.ndarray, size: int, allowance: Allowance)
     left, levels = np.arange(size), []
     while len(pivots := _independent_columns(graph)):
         rows = graph[pivots]
-        is_border = np.bincount(rows.indices, minlength=len(left)) > len(pivots) / 2
+        is_border = np.bincount(rows.indices, minlength=len(left)) > BORDER_SHARE * len(pivots)
         links = rows[:, ~is_border]
         counts, width = np.diff(links.indptr).astype(float), int(is_border.sum())
         allowance.spend(
@@ -124,26 +125,27 @@ def _front(graph: sparse.csr_array, allowance: Allowance) -> Front:
         return math.inf if is_too_long else size * (costs.LOOP_STEP + 0.5 * width * (width + 8))
 
     if size > 8 and graph.nnz < size**2 / 2:
-        for newest_first in False, True:
+        for tie_break in 0, -1, 1:
             limit = min(allowance.left, cost(best.members.shape[1]))
             widest = next((w for w in range(size) if cost(w + 1) >= limit), size - 1)
-            best = _greedy_front(graph, min(widest, size - 1), newest_first) or best
+            best = _greedy_front(graph, min(widest, size - 1), tie_break) or best
     if cost(best.members.shape[1]) == math.inf:
         raise TooCostlyError("its factorisation is a long loop, which suits only threads")
     allowance.spend(cost(best.members.shape[1]), FILLS_IN)
     return best
 
 
-def _greedy_front(graph: sparse.csr_array, widest: int, newest_first: bool) -> Front | None:
+def _greedy_front(graph: sparse.csr_array, widest: int, tie_break: int) -> Front | None:
     """Always take the column that brings the fewest new ones into the front (Levy 1971).
 
-    Ties go to the first column, which suits a band, or to the newest, which suits a tree.
+    A tie goes to the first column if `tie_break` is 0, which suits a band. With -1 it goes to the
+    one that changed last, which suits a tree, and with 1 to the earliest, which suits a lattice.
     """
     size = graph.shape[0]
     neighbours = [
         [v, *x.tolist()] for v, x in enumerate(np.split(graph.indices, graph.indptr[1:-1]))
     ]
-    growth, clock = [*map(len, neighbours)], itertools.count(-1, -1)
+    growth, clock = [*map(len, neighbours)], itertools.count(1)
     queue = sorted((count, v, v) for v, count in enumerate(growth))
     slot_of, first_step, step_of = [-1] * size, [0] * size, [-1] * size
     free, order, width = list[int](), list[int](), 0
@@ -158,7 +160,7 @@ def _greedy_front(graph: sparse.csr_array, widest: int, newest_first: bool) -> F
                     return None
                 for u in neighbours[v]:
                     growth[u] -= 1
-                    heapq.heappush(queue, (growth[u], next(clock) if newest_first else u, u))
+                    heapq.heappush(queue, (growth[u], tie_break * next(clock) or u, u))
         step_of[pivot] = len(order)
         order.append(pivot)
         free.append(slot_of[pivot])

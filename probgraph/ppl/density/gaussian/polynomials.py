@@ -19,6 +19,7 @@ from probgraph.ppl.density.gaussian.forms import (
     add_at,
     distinct_rows,
     stack_monomials,
+    take,
 )
 
 TILE_WIDTHS = 1, 8, 32
@@ -63,25 +64,33 @@ class Assembly:
     """
 
     def __init__(self, terms: Polynomial, storage: Storage) -> None:
-        i, j, monomials, _ = terms
-        self._kinds = j != OFFSET, (i != OFFSET) & (j == OFFSET), i == OFFSET
+        i, j, size = terms.i, terms.j, len(storage.order)
         self._signs = np.where(j == OFFSET, 1, np.where(i == j, -2, -1))
-        places = storage.places(*terms.pattern()), i[self._kinds[1]], i[self._kinds[2]] * 0
-        sizes = len(storage.i), len(storage.order), 1
-        self._tiles = [
-            _Tiles(own, monomials[kind], size)
-            for own, kind, size in zip(places, self._kinds, sizes)
-        ]
-        self.size, self.cost = sum(x.size for x in self._tiles), sum(x.cost for x in self._tiles)
+        self._monomials, codes = distinct_rows(np.sort(terms.monomials))
+        linear, constant = (
+            np.flatnonzero((i != OFFSET) & (j == OFFSET)),
+            np.flatnonzero(i == OFFSET),
+        )
+        segments = zip(storage.by_segment(storage.places(*terms.pattern())), np.diff(storage.ends))
+        vectors = [(np.flatnonzero(j != OFFSET)[own], places, n) for (own, places), n in segments]
+        vectors += [(linear, i[linear], size), (constant, 0 * constant, 1)]
+        self._tiles = [(own, _Tiles(places, codes[own], int(n))) for own, places, n in vectors]
+        self.size = sum(x.size for _, x in self._tiles)
+        self.cost = sum(x.cost for _, x in self._tiles)
 
     def pack(self, values: np.ndarray) -> np.ndarray:
-        values = values * self._signs
-        return np.hstack([x.pack(values[kind]) for x, kind in zip(self._tiles, self._kinds)])
+        return np.hstack([x.pack(values[own] * self._signs[own]) for own, x in self._tiles])
 
-    def graphs(self, packed: Node, atoms: Atoms, factor: Node | float = 1.0) -> list[Node]:
-        """The stored entries of A, c and the constant, each times a factor."""
-        parts = pg.split(packed, np.cumsum([x.size for x in self._tiles[:-1]]).tolist())
-        return [x.graph(part, atoms, factor) for x, part in zip(self._tiles, parts)]
+    def graphs(
+        self, packed: Node, atoms: Atoms, factor: Node | float = 1.0
+    ) -> tuple[list[Node], Node, Node]:
+        """The stored A, c and the constant, each times a factor."""
+        parts = pg.split(packed, np.cumsum([x.size for _, x in self._tiles[:-1]]).tolist())
+        monomials = factor * atoms.graph(self._monomials)
+        *stored, linear, constant = (
+            x.graph(part, monomials) for (_, x), part in zip(self._tiles, parts)
+        )
+        return stored, linear, constant[0]
 
 
 class _Tiles:
@@ -91,14 +100,14 @@ class _Tiles:
     chunk's values for one monomial. That is multiplied and added whole, with no lookups.
     """
 
-    def __init__(self, places: np.ndarray, monomials: np.ndarray, length: int) -> None:
-        monomials, codes = distinct_rows(np.sort(monomials))
-
+    def __init__(self, places: np.ndarray, codes: np.ndarray, length: int) -> None:
         def cost(width: int) -> float:
-            count = len(np.unique(places // width * len(monomials) + codes))
+            count = len(np.unique(places // width * (codes.max(initial=0) + 1) + codes))
             return count * (costs.LOOKUP + costs.ARITHMETIC * width)
 
-        self.cost, self._width = min((cost(width), width) for width in TILE_WIDTHS)
+        self.cost, self._width = min(
+            (cost(width), width) for width in (*TILE_WIDTHS, max(length, 1))
+        )
         self._length, count = length, -(-length // self._width)
         tiles, of_term = distinct_rows(np.column_stack([places // self._width, codes]))
         if is_dense := len(np.unique(tiles[:, 0])) > count / 2:  # each chunk gets a first tile
@@ -108,22 +117,22 @@ class _Tiles:
         chunks, firsts = np.unique(tiles[:, 0], return_index=True)
         layers = np.arange(len(tiles)) - firsts[np.searchsorted(chunks, tiles[:, 0])]
         order = np.lexsort([tiles[:, 0], layers])
-        self._chunks, self._monomials = tiles[order, 0], monomials[tiles[order, 1]]
+        self._chunks, self._codes = tiles[order].T
         self._dense, self.size = count * is_dense, len(tiles) * self._width
         self._places = np.argsort(order)[of_term] * self._width + places % self._width
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._places, values, self.size)
 
-    def graph(self, packed: Node, atoms: Atoms, factor: Node | float) -> Node:
-        shape = (-1, self._width)[: 1 + (self._width > 1)]
+    def graph(self, packed: Node, monomials: Node) -> Node:
+        tail = (self._width,) * (self._width > 1)
 
         def tiles(rows: slice) -> Node:
-            scales = factor * atoms.graph(self._monomials[rows])
-            return packed.reshape(shape)[rows] * scales.reshape((-1, 1)[: len(shape)])
+            scales = take(monomials, self._codes[rows]).reshape((-1, *[1] * len(tail)))
+            return packed.reshape((len(self._codes), *tail))[rows] * scales
 
-        empty = pg.zeros(-(-self._length // self._width) * self._width).reshape(shape)
-        total, rest = tiles(slice(self._dense)) if self._dense else empty, slice(self._dense, None)
+        count, rest = -(-self._length // self._width), slice(self._dense, None)
+        total = tiles(slice(self._dense)) if self._dense else pg.zeros((count, *tail))
         if len(self._chunks[rest]):
             total = add_at(total, self._chunks[rest], tiles(rest))
         return pg.ravel(total)[: self._length]

@@ -15,7 +15,7 @@ from probgraph.core.graph.node import Node
 from probgraph.ppl.density.gaussian import costs
 from probgraph.ppl.density.gaussian.costs import TOO_DENSE, Allowance, TooCostlyError
 from probgraph.ppl.density.gaussian.degrees import Degrees, products_in
-from probgraph.ppl.density.gaussian.factors import Entries
+from probgraph.ppl.density.gaussian.factors import Entries, weighted_gram
 from probgraph.ppl.density.gaussian.forms import (
     OFFSET,
     Atoms,
@@ -135,7 +135,7 @@ class Quadratic:
 
     def _add_dense_rows(self, form: Form, weights: Node, read: np.ndarray) -> None:
         matrix, (i, j) = self._dense(form.varying(), read), np.triu_indices(len(read))
-        self.entries.append(Entries(read[i], read[j], ((-2 * weights * matrix.T) @ matrix)[i, j]))
+        self.entries.append(Entries(read[i], read[j], weighted_gram(matrix.T, -2 * weights)[i, j]))
         linear = (2 * weights * self._offsets(form)) @ matrix
         self.linear.append(scatter(linear, read, self._size))
 
