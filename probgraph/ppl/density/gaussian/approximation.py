@@ -37,7 +37,7 @@ class Approximation:
         terms: The terms.
         predictors: The nodes through which they read x.
         form: That of the predictors, end to end.
-        is_diagonal: Whether to leave out what links two entries of x, and keep the cost linear.
+        is_diagonal: For each row, whether to leave out how it links two entries of x.
     """
 
     def __init__(
@@ -45,14 +45,14 @@ class Approximation:
         terms: Sequence[Node],
         predictors: Sequence[Node],
         form: Form,
-        is_diagonal: bool,
+        is_diagonal: np.ndarray,
         allowance: Allowance,
     ) -> None:
         self._terms, self._predictors, self._form = terms, predictors, form
         self._own = own = form.varying()
         self._is_diagonal, self.size = is_diagonal, form.matrix.shape[0]
-        if not is_diagonal:
-            require_affordable(own, form, allowance)
+        rows = np.flatnonzero(~is_diagonal)
+        require_affordable(own.take(rows), form.take(rows), allowance)
         pattern = self._cross_products(abs(own.matrix), abs(form.matrix)).tocoo()
         self._pairs = pattern.row, pattern.col
         linear = Polynomial.linear(own, np.zeros(len(own.columns)))
@@ -94,10 +94,7 @@ class Approximation:
         return np.append(-shares * values, linear)
 
     def _cross_products(self, own: sparse.csr_array, whole: sparse.csr_array) -> sparse.csr_array:
-        if not self._is_diagonal:
-            return cross_products(own, whole)
-        places = np.flatnonzero(self._form.columns != OFFSET)
-        squares = own.multiply(whole[:, places]).sum(0)
-        return sparse.csr_array(
-            (squares, (np.arange(len(places)), places)), (len(places), whole.shape[1])
-        )
+        places, rows = np.flatnonzero(self._form.columns != OFFSET), self._is_diagonal
+        squares = own[rows].multiply(whole[rows][:, places]).sum(0)
+        diagonal = (squares, (np.arange(len(places)), places)), (len(places), whole.shape[1])
+        return cross_products(own[~rows], whole[~rows]) + sparse.csr_array(*diagonal)

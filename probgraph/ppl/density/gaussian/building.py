@@ -38,7 +38,7 @@ def build_block(
 ) -> GaussianBlock:
     """The block, which must not read the `inner` ones."""
     atoms, allowance = Atoms(), Allowance(attempt.max_cost, attempt.max_steps)
-    *firsts, size = itertools.accumulate((x.leaf.size for x in members), initial=0)
+    firsts = itertools.accumulate((x.leaf.size for x in members), initial=0)
     starts = dict(zip((x.leaf for x in members), firsts))
     terms = [variables.terms[x] for x in attempt.exact]
     exact = Quadratic(terms, starts, degrees, atoms, allowance, attempt.is_closed_form)
@@ -46,7 +46,7 @@ def build_block(
     def parts(polynomial: Polynomial) -> Parts:
         pattern = zip(polynomial.pattern(), *(x[:2] for x in exact.entries))
         i, j = map(np.concatenate, pattern)
-        storage = Storage(order_columns(i, j, size, allowance))
+        storage = Storage(order_columns(i, j, [x.size for x in starts], allowance))
         assembly = Assembly(polynomial, storage)
         allowance.spend(assembly.cost, TOO_DENSE)
         return Parts(members, variables, atoms, exact, storage, assembly)
@@ -69,7 +69,9 @@ def build_block(
     if (is_inner & (form.columns != OFFSET)).any():
         raise TooCostlyError(f"{inner[0].latents[0].label} scales it")
     form = form.select(~is_inner)
-    approximation = Approximation(others, predictors, form, attempt.is_diagonal, allowance)
+    of_diagonal = set(toposort(variables.terms[x] for x in attempt.diagonal))
+    is_diagonal = np.concatenate([np.full(x.size, x in of_diagonal) for x in predictors])
+    approximation = Approximation(others, predictors, form, is_diagonal, allowance)
     return WhitenedBlock(
         parts(Polynomial.total([exact.polynomial, approximation.pattern])), approximation
     )

@@ -12,6 +12,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from probgraph.ppl.density.gaussian.costs import FILLS_IN, Allowance, TooCostlyE
 
 MIN_LEVEL, MIN_LEVEL_SHARE = 32, 0.2  # of the columns that are left
 BORDER_SHARE = 0.15  # of a level: a later column that is linked to more is stored densely
+HUB = 2  # times the median degree: a column with more goes last
+SIMD_WIDTH = 4
 MAX_FRONT_LOOP = 48  # a larger dense matrix is quicker by LAPACK
 
 
@@ -57,7 +60,9 @@ class Front(NamedTuple):
 
     @property
     def is_for_lapack(self) -> bool:
-        return MAX_FRONT_LOOP < len(self.pivots) == self.members.shape[1]
+        return MAX_FRONT_LOOP < len(self.pivots) == self.members.shape[1] and np.array_equal(
+            self.slots, np.arange(len(self.slots))
+        )
 
 
 class Ordering(NamedTuple):
@@ -65,8 +70,14 @@ class Ordering(NamedTuple):
     front: Front
 
 
-def order_columns(i: np.ndarray, j: np.ndarray, size: int, allowance: Allowance) -> Ordering:
-    """An order for a symmetric matrix with entries at (i, j), whose cost is then spent."""
+def order_columns(
+    i: np.ndarray, j: np.ndarray, sizes: Sequence[int], allowance: Allowance
+) -> Ordering:
+    """An order for a symmetric matrix with entries at (i, j), whose cost is then spent.
+
+    The columns are those of arrays of these `sizes`. Series are best taken side by side.
+    """
+    size, progress = sum(sizes), np.concatenate([np.arange(n) / n for n in sizes])
     graph = _without_diagonal(sparse.csr_array((np.ones(len(i), bool), (i, j)), (size, size)))
     left, levels = np.arange(size), []
     while len(pivots := _independent_columns(graph)):
@@ -86,7 +97,7 @@ def order_columns(i: np.ndarray, j: np.ndarray, size: int, allowance: Allowance)
         kept = np.setdiff1d(np.arange(len(left)), pivots)
         filled = _without_diagonal(graph + rows.T @ rows + _clique(is_border, rows))
         graph, left = filled[kept][:, kept], left[kept]
-    front = _front(graph, allowance)
+    front = _front(graph, progress[left], allowance)
     return Ordering(levels, front._replace(pivots=left[front.pivots]))
 
 
@@ -112,9 +123,9 @@ def _independent_columns(graph: sparse.csr_array) -> np.ndarray:
     return found if is_enough else found[:0]
 
 
-def _front(graph: sparse.csr_array, allowance: Allowance) -> Front:
+def _front(graph: sparse.csr_array, progress: np.ndarray, allowance: Allowance) -> Front:
     """The narrowest of a few fronts, or a dense one if that costs less."""
-    size = graph.shape[0]
+    size, degrees = graph.shape[0], np.diff(graph.indptr)
     steps = np.arange(size)
     best = Front(steps, steps, np.broadcast_to(steps, (size, size)))
 
@@ -125,45 +136,54 @@ def _front(graph: sparse.csr_array, allowance: Allowance) -> Front:
         return math.inf if is_too_long else size * (costs.LOOP_STEP + 0.5 * width * (width + 8))
 
     if size > 8 and graph.nnz < size**2 / 2:
-        for tie_break in 0, -1, 1:
+        rows = np.split(graph.indices, graph.indptr[1:-1])
+        neighbours = [[v, *x.tolist()] for v, x in enumerate(rows)]
+        as_written = np.lexsort([progress, degrees > HUB * np.median(degrees)]).tolist()
+        for order in as_written, *(_greedy_order(neighbours, tie) for tie in (0, -1)):
             limit = min(allowance.left, cost(best.members.shape[1]))
-            widest = next((w for w in range(size) if cost(w + 1) >= limit), size - 1)
-            best = _greedy_front(graph, min(widest, size - 1), tie_break) or best
+            widest = next((w for w in range(size - 1) if cost(w + 1) >= limit), size - 1)
+            best = _assign_slots(order, neighbours, widest) or best
     if cost(best.members.shape[1]) == math.inf:
         raise TooCostlyError("its factorisation is a long loop, which suits only threads")
     allowance.spend(cost(best.members.shape[1]), FILLS_IN)
-    return best
+    spare = -best.members.shape[1] % SIMD_WIDTH * (size > SIMD_WIDTH and not best.is_for_lapack)
+    return best._replace(members=np.pad(best.members, [(0, 0), (0, spare)]))
 
 
-def _greedy_front(graph: sparse.csr_array, widest: int, tie_break: int) -> Front | None:
+def _greedy_order(neighbours: list[list[int]], tie_break: int) -> Iterator[int]:
     """Always take the column that brings the fewest new ones into the front (Levy 1971).
 
     A tie goes to the first column if `tie_break` is 0, which suits a band. With -1 it goes to the
-    one that changed last, which suits a tree, and with 1 to the earliest, which suits a lattice.
+    one that changed last, which suits a tree.
     """
-    size = graph.shape[0]
-    neighbours = [
-        [v, *x.tolist()] for v, x in enumerate(np.split(graph.indices, graph.indptr[1:-1]))
-    ]
     growth, clock = [*map(len, neighbours)], itertools.count(1)
     queue = sorted((count, v, v) for v, count in enumerate(growth))
-    slot_of, first_step, step_of = [-1] * size, [0] * size, [-1] * size
-    free, order, width = list[int](), list[int](), 0
+    entered, done = set[int](), set[int]()
     while queue:
         count, _, pivot = heapq.heappop(queue)
-        if step_of[pivot] >= 0 or count != growth[pivot]:
+        if pivot in done or count != growth[pivot]:
             continue
-        for v in neighbours[pivot]:
-            if slot_of[v] < 0:
-                slot_of[v], first_step[v] = free.pop() if free else width, len(order)
-                if (width := max(width, slot_of[v] + 1)) > widest:
-                    return None
-                for u in neighbours[v]:
-                    growth[u] -= 1
-                    heapq.heappush(queue, (growth[u], tie_break * next(clock) or u, u))
-        step_of[pivot] = len(order)
-        order.append(pivot)
-        free.append(slot_of[pivot])
-    members = np.zeros((size, width), int)
-    members[first_step, slot_of] = step_of
-    return Front(np.array(order), np.array(slot_of)[order], np.maximum.accumulate(members))
+        done.add(pivot)
+        yield pivot
+        for v in (v for v in neighbours[pivot] if v not in entered):
+            entered.add(v)
+            for u in neighbours[v]:
+                growth[u] -= 1
+                heapq.heappush(queue, (growth[u], tie_break * next(clock) or u, u))
+
+
+def _assign_slots(order: Iterable[int], neighbours: list[list[int]], widest: int) -> Front | None:
+    """The front of an order, unless it needs more slots than `widest`."""
+    slots, entries = [-1] * len(neighbours), [0] * len(neighbours)
+    free, pivots, width = list[int](), list[int](), 0
+    for pivot in order:
+        for v in (v for v in neighbours[pivot] if slots[v] < 0):
+            slots[v], entries[v] = free.pop() if free else width, len(pivots)
+            width = max(width, slots[v] + 1)
+        if width > widest:
+            return None
+        pivots.append(pivot)
+        free.append(slots[pivot])
+    members = np.zeros((len(pivots), width), int)
+    members[entries, slots] = np.argsort(pivots)
+    return Front(np.array(pivots), np.array(slots)[pivots], np.maximum.accumulate(members))

@@ -28,6 +28,7 @@ from probgraph.ppl.density.gaussian.degrees import (
     NONLINEAR,
     Degrees,
     degrees_in,
+    links_entries,
     scales_in,
 )
 from probgraph.ppl.density.gaussian.variables import (
@@ -104,7 +105,7 @@ class Attempt(NamedTuple):
         max_steps: The longest loop that it may add.
         max_unsplit_cost: What it may add if its first level could be a block by itself.
         is_closed_form: Whether to spare the pass over the rows, at the price of some digits.
-        is_diagonal: Whether the approximation leaves out what links two entries.
+        diagonal: The approximated terms of which it leaves out what links two entries.
     """
 
     exact: Sequence[Term]
@@ -113,7 +114,7 @@ class Attempt(NamedTuple):
     max_steps: float
     max_unsplit_cost: float = math.inf
     is_closed_form: bool = False
-    is_diagonal: bool = False
+    diagonal: Sequence[Term] = ()
 
 
 class Planner:
@@ -195,7 +196,7 @@ class Planner:
             fills_in = False
             for attempt in self._attempts(members):
                 try:
-                    if attempt.is_diagonal or not fills_in:
+                    if attempt.diagonal or not fills_in:
                         return self._build(members, attempt)
                 except TooCostlyError as error:
                     failure, fills_in = error, str(error) == FILLS_IN
@@ -292,10 +293,12 @@ class Planner:
         if any(x.type.parts or x.op.calls_host for x in read if x in degrees):
             raise TooCostlyError("it enters a loop or a solver, which ties its entries together")
         yield Attempt(priors, [x for x in terms if x not in priors], cheap, max_steps)
+        plain = [x for x in priors if not links_entries(terms[x], degrees)]
+        others = [x for x in terms if x not in plain]
+        if smooth := [x for x in priors if x not in plain]:
+            yield Attempt(plain, others, cheap, max_steps, diagonal=smooth)
         if len(members) == 1:
-            own = [x for x in priors if x is members[0].latent]
-            others = [x for x in terms if x not in own]
-            yield Attempt(own, others, cheap, max_steps, is_diagonal=True)
+            yield Attempt(plain, others, cheap, max_steps, diagonal=others)
 
 
 def _is_unbounded(latent: Latent) -> bool:
