@@ -26,8 +26,8 @@ from probgraph.inference.run import EssTarget, Sampler, open_run, run_chains
 from probgraph.inference.target import Target, require_continuous, target_of
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
-from probgraph.ppl.density.gaussian import planning
-from probgraph.ppl.density.gaussian.planning import Policy
+from probgraph.ppl.density.gaussian import policy
+from probgraph.ppl.density.gaussian.policy import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import checked_values
 
@@ -83,7 +83,8 @@ def sample(
         init: Starting values for some latents, by name, or a list of these with one per chain
             (or per superchain, if there are any).
         target_accept: The mean acceptance rate to aim for; higher means smaller steps.
-        max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps.
+        max_tree_depth: A draw takes fewer than `2**max_tree_depth` leapfrog steps, before any
+            are halved.
         step_size: A fixed step size, in place of an adapted one.
         metric: The mass matrix: "auto", "diagonal", "low_rank", "dense" or "unit".
         mode_starts: How many dispersed points to climb from in search of other modes. The default
@@ -187,7 +188,7 @@ def sample(
                 break
             if run.info["interrupted"]:
                 raise KeyboardInterrupt
-            disabled += planning.RULES  # only the posterior could show that they do not suit it
+            disabled += policy.RULES  # only the posterior could show that they do not suit it
             if stored is not None:
                 stored.start_again()
 

@@ -20,7 +20,7 @@ from probgraph.distributions.base.atoms import has_atoms
 from probgraph.distributions.base.distribution import log_prob_inside
 from probgraph.distributions.constraints import Constraint, entry_constraint
 from probgraph.ppl import checks
-from probgraph.ppl.density.gaussian.planning import Policy
+from probgraph.ppl.density.gaussian.policy import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.labels import dimensions, groups, indexes
 from probgraph.ppl.labels.axes import Axes, Axis

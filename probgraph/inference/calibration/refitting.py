@@ -27,7 +27,7 @@ from probgraph.inference.smc.target import NoisyTarget
 from probgraph.inference.target import Target, TargetData, require_continuous
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
-from probgraph.ppl.density.gaussian.planning import INTEGRATE, Policy
+from probgraph.ppl.density.gaussian.policy import INTEGRATE, Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.marginalisation import draw_all
 from probgraph.ppl.density.recentring import Recentring

@@ -135,7 +135,7 @@ class _Warmup:
         return state._replace(phase="learn")
 
     def _whiten(self, chains: AdaptedState, window: Window) -> AdaptedState:
-        """Whiten any Gaussian effects by the later half of a window, as soon as that can tell how."""
+        """Whiten any Gaussian effects by the later half of a window, if it can tell how."""
         if self._recentring is None:
             return chains
         later = window.draws.positions[:, window.draws.positions.shape[1] // 2 :]

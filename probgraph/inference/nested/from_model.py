@@ -29,7 +29,7 @@ from probgraph.inference.results.diagnostics import warn
 from probgraph.inference.results.recording import Recorder, select_variables
 from probgraph.inference.run import open_run
 from probgraph.ppl import Model
-from probgraph.ppl.density.gaussian.planning import INTEGRATE, Policy
+from probgraph.ppl.density.gaussian.policy import INTEGRATE, Policy
 from probgraph.ppl.spec import variables
 from probgraph.ppl.spec.model_spec import constant_data, outcomes, variables_of
 from probgraph.ppl.unit_cube.cube import CubeLikelihood

@@ -24,8 +24,9 @@ from probgraph.ppl.density import circles, coordinates, marginalisation
 from probgraph.ppl.density.batched import Batch, BatchedGraph, Values
 from probgraph.ppl.density.circles import CIRCULAR, Chart, Circle
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
-from probgraph.ppl.density.gaussian import costs, planning
-from probgraph.ppl.density.gaussian.planning import Plan, Policy
+from probgraph.ppl.density.gaussian import costs, planning, policy
+from probgraph.ppl.density.gaussian.planning import Plan
+from probgraph.ppl.density.gaussian.policy import Policy
 from probgraph.ppl.density.rewrites import cheaper, sums
 from probgraph.ppl.density.rewrites.forward import scale_forward_recursion
 from probgraph.ppl.spec.model_spec import ModelBase, bind, variables_of
@@ -48,7 +49,7 @@ RULES = {
     CENTRING: "Choose in warm-up how far to centre each latent whose scale is unknown.",
     CIRCULAR: "Join the two bounds of each latent in which the density is periodic.",
     marginalisation.CHAINS: "Keep chains of discrete latents out of nested sampling's cube.",
-    **planning.RULES,
+    **policy.RULES,
     **sums.RULES,
     **{rule.name: str(rule.apply.__doc__) for rule in cheaper.BEFORE_GRADIENT + _SHARED.rules},
 }
@@ -249,10 +250,10 @@ class Density:
                 blocks[i] = circles.without_wall(block, self.circles[block.latent], self._chart)
         return terms, summed, blocks
 
-    def plan_effects(self, policy: Policy) -> Plan:
+    def plan_effects(self, effects: Policy) -> Plan:
         """The blocks of Gaussian effects, once the parts are built."""
         size = sum(block.free.size for block in self.blocks)
-        planner = planning.Planner(self.model, self.terms, self.blocks, policy, self.disabled)
+        planner = planning.Planner(self.model, self.terms, self.blocks, effects, self.disabled)
         return planner.plan(lambda: costs.leapfrog_cost(self._sum(), size))
 
     def _sum(self) -> Node:

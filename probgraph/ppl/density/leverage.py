@@ -23,7 +23,8 @@ from probgraph.distributions import LogNormal, Normal
 from probgraph.distributions.combinators.independent import unwrap_independent
 from probgraph.ppl.density.coordinates import coordinates_of
 from probgraph.ppl.density.gaussian import costs
-from probgraph.ppl.density.gaussian.planning import WHITEN, Planner, Policy
+from probgraph.ppl.density.gaussian.planning import Planner
+from probgraph.ppl.density.gaussian.policy import WHITEN, Policy
 from probgraph.ppl.spec.model_spec import ModelBase, bind, variables_of
 from probgraph.ppl.spec.variables import Latent, Observed, Term
 

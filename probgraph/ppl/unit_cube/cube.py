@@ -30,7 +30,8 @@ from probgraph.ppl import checks
 from probgraph.ppl.density import circles, marginalisation
 from probgraph.ppl.density.coordinates import Coordinates, coordinates_of, flatten
 from probgraph.ppl.density.gaussian.costs import leapfrog_cost
-from probgraph.ppl.density.gaussian.planning import WHITEN, Plan, Planner, Policy
+from probgraph.ppl.density.gaussian.planning import Plan, Planner
+from probgraph.ppl.density.gaussian.policy import WHITEN, Policy
 from probgraph.ppl.density.joint import Density, Parts
 from probgraph.ppl.spec.model_spec import ModelBase, bind, gap_latents, variables_of
 from probgraph.ppl.spec.variables import Factor, Latent, Observed, Term

@@ -37,6 +37,7 @@ from probgraph.inference.target import Target
 
 POLISH_STEPS, POLISH_TOLERANCE = 500, 1e-6
 START_STEPS, START_TOLERANCE = 20, 0.5
+MAX_JUMP_SIZE, MIN_USEFUL_GAP = 100, 0.03  # beyond that size, slower jumps are given up
 MAX_SEARCHES, MAX_MODES, MAX_TRIALS = 4, 12, 32
 MIN_TRIAL_COST, MAX_WASTED_DRAWS = 40, 160  # of each chain, on candidates that came to nothing
 SLIGHT_LOG_MASS, NEGLIGIBLE_LOG_MASS = 6.0, 12.0  # below that of the heaviest mode
@@ -180,6 +181,10 @@ class Surveyor:
     def next_candidate(self, state: WarmupState, plan: DrawPlan) -> WarmupState:
         """Begin the warm-up at the next candidate, or else end it. `plan` is that of sampling."""
         survey = state.survey
+        if self._target.size > MAX_JUMP_SIZE and len(survey.modes) > 1:
+            can_tell = self._settings.chains > 1  # R-hat must be able to stand in for the warning
+            if can_tell and self._jumps(survey.modes).spectral_gap() < MIN_USEFUL_GAP:
+                return self._conclude(self._release(state), plan)
         if not (survey.has_searched or _has_candidate(survey)):
             survey = self._search(state)
         earlier = state.earlier_draws + state.draws
@@ -277,6 +282,21 @@ class Surveyor:
             earlier_draws=earlier + burn_in(gap),
         )
         return self._count(state)
+
+    def _release(self, state: WarmupState) -> WarmupState:
+        """Put chains in each region, and treat them all as the heaviest mode, with no jumps.
+
+        In many dimensions the fits can be too poor for any jump, and holding each trajectory to its
+        mode would then stop chains that can cross by themselves. If they cannot, R-hat shows it.
+        """
+        survey, best = state.survey, state.survey.modes[0]
+        ends = [self._convert(x.chains.positions, x.chains, best.chains)[0] for x in survey.modes]
+        for stray in survey.candidates[: survey.strays]:
+            rows = np.tile(stray, (self._settings.chains, 1))
+            ends.append(self._convert(rows, _as_written(best.chains), best.chains)[0])
+        numbers = np.arange(self._settings.chains)
+        chains = self._place(best.chains, np.array(ends)[numbers % len(ends), numbers])
+        return state._replace(survey=survey._replace(modes=(best._replace(chains=chains),)))
 
     def _separate(self, modes: Sequence[Mode]) -> tuple[Mode, ...]:
         """Fit each mode to its own draws only, since the first warm-up may have seen several."""

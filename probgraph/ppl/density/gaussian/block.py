@@ -24,7 +24,7 @@ from probgraph.ppl.density.batched import Batch
 from probgraph.ppl.density.gaussian.approximation import Approximation
 from probgraph.ppl.density.gaussian.factors import Entries, Storage, factorise
 from probgraph.ppl.density.gaussian.forms import Atoms
-from probgraph.ppl.density.gaussian.planning import INTEGRATE, WHITEN
+from probgraph.ppl.density.gaussian.policy import INTEGRATE, WHITEN
 from probgraph.ppl.density.gaussian.polynomials import Assembly
 from probgraph.ppl.density.gaussian.quadratic import Quadratic
 from probgraph.ppl.density.gaussian.variables import Variable, Variables

@@ -23,7 +23,7 @@ from probgraph.ppl.density.gaussian.factors import Storage
 from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, stack_forms
 from probgraph.ppl.density.gaussian.linearise import Lineariser
 from probgraph.ppl.density.gaussian.ordering import order_columns
-from probgraph.ppl.density.gaussian.planning import Attempt
+from probgraph.ppl.density.gaussian.policy import Attempt
 from probgraph.ppl.density.gaussian.polynomials import Assembly, Polynomial
 from probgraph.ppl.density.gaussian.quadratic import Quadratic
 from probgraph.ppl.density.gaussian.variables import Variable, Variables

@@ -56,7 +56,7 @@ def _node_cost(node: Node) -> float:
     if isinstance(op, MatrixOp):
         return MULTIPLY_ADD * operands[0].shape[-1] * operands[-1].size
     if node.type.parts:
-        return FUNCTION * sum(math.prod(part.shape) for part in node.type.parts)
+        return FUNCTION * sum(math.prod(n or 1 for n in part.shape) for part in node.type.parts)
     if isinstance(op, Index | Update) and any(x.ndim and x.dtype.kind == "i" for x in operands):
         return LOOKUP * node.size
     return (FUNCTION if isinstance(op, Elementwise) and op.costly else ARITHMETIC) * node.size

@@ -70,7 +70,7 @@ def products_in(terms: Iterable[Node], degrees: Degrees) -> list[Node]:
 
 
 def links_entries(term: Node, degrees: Degrees) -> bool:
-    """Whether a quadratic may multiply two different entries of the leaves, as a smoothing prior does."""
+    """Whether a quadratic may multiply two different entries, as a smoothing prior does."""
     below = toposort(products_in([term], degrees), stop=lambda x: x not in degrees)
     return any(x.inputs and not isinstance(x.op, Elementwise) for x in below if x in degrees)
 

@@ -39,7 +39,7 @@ class Storage:
 
     def __init__(self, ordering: Ordering) -> None:
         self.ordering, (levels, front) = ordering, ordering
-        self.order = np.concatenate([x.pivots for x in (*levels, front)])
+        self.order = np.concatenate([*(x.pivots for x in levels), front.pivots])
         self.rank = np.argsort(self.order)
         in_front = front.pivots.repeat(front.members.shape[1]), front.pivots[front.members.ravel()]
         pairs = [*(part for level in levels for part in level.entries()), in_front]

@@ -1,8 +1,8 @@
 """A node as a sparse linear function of a vector x, whose coefficients may be unknown.
 
 Each coefficient is a number times a *monomial*: a product of entries of nodes that do not read x,
-or of their reciprocals. So η = sd * z[group] + X @ b is Z u, where Z is a constant sparse matrix and
-each entry of u is a monomial times an entry of x. Z' Z can then be computed once, on the host.
+or of their reciprocals. So η = sd * z[group] + X @ b is Z u, where Z is a constant sparse matrix,
+and each entry of u is a monomial times an entry of x. Z' Z can then be computed once, on the host.
 """
 
 from __future__ import annotations
@@ -16,8 +16,10 @@ from scipy import sparse
 
 from probgraph import core as pg
 from probgraph.core.graph.node import Node
+from probgraph.core.graph.types import FLOAT
 from probgraph.core.primitives.shapes import BroadcastTo
 
+FEW = 16  # monomials
 OFFSET = -1  # the entry of x that stands for the number 1
 
 
@@ -138,6 +140,16 @@ class Atoms:
     def graph(self, monomials: np.ndarray) -> Node:
         """A vector of their values. A false condition gives 0, even beside a NaN."""
         monomials, codes = distinct_rows(np.sort(monomials))
+        nodes, starts = self.nodes, np.array([*self._starts.values()], int)
+        owners = np.searchsorted(starts, np.abs(monomials), "right") * np.sign(monomials)
+        is_uniform = len(monomials) > FEW and (owners == owners[0]).all()
+        if is_uniform and all(nodes[abs(k) - 1].dtype == FLOAT for k in owners[0]):
+            # Each factor is then read from one node, mostly as a whole, with no gather.
+            product = pg.ones(len(monomials))
+            for k, numbers in ((k, x) for k, x in zip(owners[0], monomials.T) if k):
+                factor = take(pg.ravel(nodes[abs(k) - 1]), np.abs(numbers) - starts[abs(k) - 1])
+                product = product * factor if k > 0 else product / factor
+            return take(product, codes)
         used, places = np.unique(monomials, return_inverse=True)
         places, pieces, is_mask = places.reshape(monomials.shape), [], np.zeros(len(used), bool)
         for node, start in list(self._starts.items())[::-1]:

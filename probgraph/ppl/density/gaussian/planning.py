@@ -31,6 +31,7 @@ from probgraph.ppl.density.gaussian.degrees import (
     links_entries,
     scales_in,
 )
+from probgraph.ppl.density.gaussian.policy import INTEGRATE, RULES, WHITEN, Attempt, Policy
 from probgraph.ppl.density.gaussian.variables import (
     Variable,
     Variables,
@@ -43,11 +44,6 @@ from probgraph.ppl.spec.variables import Latent, Observed, Term
 if TYPE_CHECKING:
     from probgraph.ppl.density.gaussian.block import GaussianBlock, IntegratedBlock, WhitenedBlock
 
-INTEGRATE, WHITEN = "integrate_effects", "whiten_effects"
-RULES = {
-    INTEGRATE: "Integrate Gaussian effects out under a normal likelihood, and draw them afterwards.",
-    WHITEN: "Sample Gaussian effects in coordinates whitened by their approximate conditional.",
-}
 MIN_EFFECTS, MAX_LATENTS, MAX_BLOCKS = 4, 64, 4
 MAX_ERROR = 0.01  # that rounding may make in a log density
 MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step from which it pays
@@ -55,23 +51,8 @@ MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step fr
 INTEGRATION_GAIN, WHITENING_GAIN, FREE_COST = 130, 6, 6e4
 
 
-class Policy(NamedTuple):
-    """What a sampler asks of the rewrite.
-
-    Attributes:
-        min_size: The fewest effects of known scale that it would rather not sample.
-        max_steps: The longest loop that a factorisation may add.
-        for_leverages: Whether a block is wanted for its determinant, and not to sample less.
-            Then no scale need be unknown and no latent need be left, and it has no closed form.
-    """
-
-    min_size: int = 100
-    max_steps: float = math.inf
-    for_leverages: bool = False
-
-
 class Plan(NamedTuple):
-    """The blocks, each of which may read the values of later ones, and why other latents have none."""
+    """The blocks, each of which may read later ones, and why other latents have none."""
 
     blocks: Sequence[GaussianBlock] = ()
     reasons: Mapping[Latent, str] = {}
@@ -87,34 +68,13 @@ class Plan(NamedTuple):
     def describe(self) -> list[str]:
         """A line for each block, and for each latent that was left alone."""
         lines = [
-            f"{block.treatment}: {', '.join(x.label for x in block.latents)} ({block.size:,} effects)"
+            f"{block.treatment}: {', '.join(x.label for x in block.latents)} "
+            f"({block.size:,} effects)"
             for block in self.blocks
         ]
         return lines + [
             f"Left as written: {x.label}, since {why}" for x, why in self.reasons.items()
         ]
-
-
-class Attempt(NamedTuple):
-    """One way to treat a block.
-
-    Attributes:
-        exact: The terms that are Gaussian, and taken as they are.
-        approximated: The others. With none, the block is integrated out.
-        max_cost: What it may add to a gradient.
-        max_steps: The longest loop that it may add.
-        max_unsplit_cost: What it may add if its first level could be a block by itself.
-        is_closed_form: Whether to spare the pass over the rows, at the price of some digits.
-        diagonal: The approximated terms of which it leaves out what links two entries.
-    """
-
-    exact: Sequence[Term]
-    approximated: Sequence[Term]
-    max_cost: float
-    max_steps: float
-    max_unsplit_cost: float = math.inf
-    is_closed_form: bool = False
-    diagonal: Sequence[Term] = ()
 
 
 class Planner:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from probgraph.core.graph.node import Node
 from probgraph.ppl.density.gaussian import costs
 from probgraph.ppl.density.gaussian.factors import Storage
 from probgraph.ppl.density.gaussian.forms import (
+    FEW,
     OFFSET,
     Atoms,
     Form,
@@ -22,7 +23,7 @@ from probgraph.ppl.density.gaussian.forms import (
     take,
 )
 
-TILE_WIDTHS = 1, 8, 32
+TILE_WIDTHS, MAX_FULL_LAYERS = (1, 8, 32), 4
 
 
 class Polynomial(NamedTuple):
@@ -86,7 +87,16 @@ class Assembly:
     ) -> tuple[list[Node], Node, Node]:
         """The stored A, c and the constant, each times a factor."""
         parts = pg.split(packed, np.cumsum([x.size for _, x in self._tiles[:-1]]).tolist())
-        monomials = factor * atoms.graph(self._monomials)
+        # Layers with few monomials read them from one vector, which is less to compile.
+        few = [x for _, tiles in self._tiles for _, x in tiles.layers if len(np.unique(x)) <= FEW]
+        shared = np.unique(np.concatenate([np.zeros(0, int), *few]))
+        vector = factor * atoms.graph(self._monomials[shared])
+
+        def monomials(codes: np.ndarray) -> Node:
+            if np.isin(codes, shared).all():
+                return take(vector, np.searchsorted(shared, codes))
+            return factor * atoms.graph(self._monomials[codes])
+
         *stored, linear, constant = (
             x.graph(part, monomials) for (_, x), part in zip(self._tiles, parts)
         )
@@ -98,6 +108,10 @@ class _Tiles:
 
     Neighbours mostly have the same monomial. So the vector is cut into chunks, and a *tile* has a
     chunk's values for one monomial. That is multiplied and added whole, with no lookups.
+
+    Attributes:
+        layers: The chunks of some tiles, and the codes of their monomials. The first layers have
+            one tile for each chunk, and the last has any that are left.
     """
 
     def __init__(self, places: np.ndarray, codes: np.ndarray, length: int) -> None:
@@ -108,31 +122,31 @@ class _Tiles:
         self.cost, self._width = min(
             (cost(width), width) for width in (*TILE_WIDTHS, max(length, 1))
         )
-        self._length, count = length, -(-length // self._width)
+        self._length, self._count = length, -(-length // self._width)
         tiles, of_term = distinct_rows(np.column_stack([places // self._width, codes]))
-        if is_dense := len(np.unique(tiles[:, 0])) > count / 2:  # each chunk gets a first tile
-            empty = np.setdiff1d(np.arange(count), tiles[:, 0])
-            tiles = np.vstack([tiles, np.column_stack([empty, np.full_like(empty, tiles[0, 1])])])
-        # Each chunk's first tile, then each one's second, so that no addition waits for the last.
-        chunks, firsts = np.unique(tiles[:, 0], return_index=True)
-        layers = np.arange(len(tiles)) - firsts[np.searchsorted(chunks, tiles[:, 0])]
-        order = np.lexsort([tiles[:, 0], layers])
-        self._chunks, self._codes = tiles[order].T
-        self._dense, self.size = count * is_dense, len(tiles) * self._width
-        self._places = np.argsort(order)[of_term] * self._width + places % self._width
+        depths = np.arange(len(tiles)) - np.searchsorted(tiles[:, 0], tiles[:, 0])
+        full = min(int(np.sum(np.bincount(depths) > self._count / 2)), MAX_FULL_LAYERS)
+        self.layers: list[tuple[np.ndarray, np.ndarray]] = []
+        numbers = depths * self._count + tiles[:, 0]
+        for depth in range(full):
+            chunks, own = tiles[depths == depth].T
+            nearest = np.searchsorted(chunks, np.arange(self._count)).clip(max=len(own) - 1)
+            self.layers.append((np.arange(self._count), own[nearest]))
+        # The rest go depth by depth too, so that no addition waits for the one before it.
+        rest = np.argsort(numbers)[np.sum(depths < full) :]
+        numbers[rest] = full * self._count + np.arange(len(rest))
+        self.layers += [(tiles[rest, 0], tiles[rest, 1])] * bool(len(rest))
+        self._places = numbers[of_term] * self._width + places % self._width
+        self.size = (full * self._count + len(rest)) * self._width
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self._places, values, self.size)
 
-    def graph(self, packed: Node, monomials: Node) -> Node:
+    def graph(self, packed: Node, monomials: Callable[[np.ndarray], Node]) -> Node:
         tail = (self._width,) * (self._width > 1)
-
-        def tiles(rows: slice) -> Node:
-            scales = take(monomials, self._codes[rows]).reshape((-1, *[1] * len(tail)))
-            return packed.reshape((len(self._codes), *tail))[rows] * scales
-
-        count, rest = -(-self._length // self._width), slice(self._dense, None)
-        total = tiles(slice(self._dense)) if self._dense else pg.zeros((count, *tail))
-        if len(self._chunks[rest]):
-            total = add_at(total, self._chunks[rest], tiles(rest))
+        total = pg.zeros((self._count, *tail))
+        for chunks, codes in self.layers:
+            values, packed = pg.split(packed, [len(codes) * self._width])
+            scales = monomials(codes).reshape((-1, *[1] * len(tail)))
+            total = add_at(total, chunks, values.reshape((len(codes), *tail)) * scales)
         return pg.ravel(total)[: self._length]

@@ -177,7 +177,7 @@ def _after(first: Node, rest: Node) -> Node:
 
 
 def with_row_scales_outside(terms: Sequence[Node]) -> list[Node]:
-    """(r / s)² as r² / s / s, where s is an array, so that the rows of r keep their common terms."""
+    """(r / s)² as r² / s / s, where s is an array, so that the rows of r stay alike."""
 
     def change(_: Node, node: Node) -> Node:
         if node.op is not pg.square or (ratio := node.inputs[0]).op is not pg.divide:

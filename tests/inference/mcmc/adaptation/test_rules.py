@@ -70,7 +70,7 @@ def test_the_further_a_new_metric_is_the_less_tuning_is_kept():
     assert after.step_sizes.tolist() == [0.1, 0.1, 0.5, 0.1]
     assert after.reversals.tolist() == [6, 2, 0, 9]
     assert after.max_steps == before.max_steps
-    assert rules.rescale_metrics(before, np.full(SIZE, 4.0)).max_steps == 4.5
+    assert rules.rescale_metrics(before, np.full(SIZE, 4.0), []).max_steps == 4.5
     assert (before.scales == 1).all()
 
 

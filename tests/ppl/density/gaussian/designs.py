@@ -11,7 +11,7 @@ KINDS = "groups", "nested", "slopes", "walk", "spline", "icar", "process"
 
 
 class Effect(NamedTuple):
-    """A Gaussian latent that is `mean + root(θ) @ noise`, and adds `design(θ) @ latent` to the rows."""
+    """A latent that is `mean + root(θ) @ noise`, and adds `design(θ) @ latent` to the rows."""
 
     name: str
     root: object
@@ -58,7 +58,9 @@ class Design:
         parent, mean = None, 0.0
         if way == 1:
             mean = self.model.latent(parent := f"mu_{name}", dist.Normal(0, 2))
-            self.effects.append(Effect(parent, lambda _: 2 * np.eye(1), lambda _: np.zeros((self.rows, 1))))
+            self.effects.append(
+                Effect(parent, lambda _: 2 * np.eye(1), lambda _: np.zeros((self.rows, 1)))
+            )
         self.effects.append(Effect(z, lambda t: t[name] * np.eye(size), lambda _: design, parent))
         if way == 2:
             x = self.model.latent(z, dist.Flat(), shape=size)
@@ -76,12 +78,19 @@ class Design:
         index, parents = self._index(36), self.rng.integers(6, size=36)
         upper = self._normal(name, scale, 6, np.eye(6)[parents[index]])
         lower = self.model.latent(f"low_{name}", dist.Normal(0, 0.7), shape=36)
-        self.effects.append(Effect(f"low_{name}", lambda _: 0.7 * np.eye(36), lambda _: np.eye(36)[index]))
+        self.effects.append(
+            Effect(f"low_{name}", lambda _: 0.7 * np.eye(36), lambda _: np.eye(36)[index])
+        )
         return (upper[parents] + lower)[index]
 
     def slopes(self, name, scale):
-        index, t = self._index(levels := int(self.rng.choice([4, 34]))), self.rng.normal(size=self.rows)
-        design = np.einsum("ng,nk->ngk", np.eye(levels)[index], np.c_[1 + 0 * t, t]).reshape(self.rows, -1)
+        index, t = (
+            self._index(levels := int(self.rng.choice([4, 34]))),
+            self.rng.normal(size=self.rows),
+        )
+        design = np.einsum("ng,nk->ngk", np.eye(levels)[index], np.c_[1 + 0 * t, t]).reshape(
+            self.rows, -1
+        )
         unit, z = np.array([[1, 0], [0.6, 0.8]]), f"z_{name}"
 
         def root(theta):
@@ -108,7 +117,10 @@ class Design:
         elif way == 2:
             path, matrix = scale * pg.cumsum(pg.cumsum(steps)), lower @ lower
         elif way == 3:
-            path, matrix = pg.cumsum(pg.concatenate([pg.zeros(1), scale * steps]))[:-1], lower - np.eye(n)
+            path, matrix = (
+                pg.cumsum(pg.concatenate([pg.zeros(1), scale * steps]))[:-1],
+                lower - np.eye(n),
+            )
         else:
             _, path = pg.loop(lambda x, e: (0.8 * x + scale * e,) * 2, pg.zeros(()), steps)
             matrix = lower * 0.8 ** np.subtract.outer(np.arange(n), np.arange(n))
@@ -123,12 +135,20 @@ class Design:
     def icar(self, name, scale):
         side, z = 9, f"z_{name}"
         index, cells = self._index(side**2), np.arange(side**2).reshape(side, side)
-        i, j = np.r_[cells[1:].ravel(), cells[:, 1:].ravel()], np.r_[cells[:-1].ravel(), cells[:, :-1].ravel()]
+        i, j = (
+            np.r_[cells[1:].ravel(), cells[:, 1:].ravel()],
+            np.r_[cells[:-1].ravel(), cells[:, :-1].ravel()],
+        )
         differences = np.eye(side**2)[i] - np.eye(side**2)[j]
         precision = differences.T @ differences + 0.25
-        root, phi = np.linalg.cholesky(np.linalg.inv(precision)), self.model.latent(z, dist.Flat(), shape=side**2)
+        root, phi = (
+            np.linalg.cholesky(np.linalg.inv(precision)),
+            self.model.latent(z, dist.Flat(), shape=side**2),
+        )
         constant = np.linalg.slogdet(precision / (2 * np.pi))[1] / 2
-        self.model.factor(f"prior_{name}", constant - pg.sum((phi[i] - phi[j]) ** 2) / 2 - pg.sum(phi) ** 2 / 8)
+        self.model.factor(
+            f"prior_{name}", constant - pg.sum((phi[i] - phi[j]) ** 2) / 2 - pg.sum(phi) ** 2 / 8
+        )
         self.effects.append(Effect(z, lambda _: root, lambda t: t[name] * np.eye(side**2)[index]))
         return scale * phi[index]
 
@@ -140,7 +160,10 @@ class Design:
             self.effects.append(Effect(z, lambda x: x[name] * root, lambda _: rows))
             return self.model.latent(z, dist.MultivariateNormal(0, scale**2 * kernel))[index]
         self.effects.append(Effect(z, lambda _: np.eye(15), lambda x: x[name] * rows @ root))
-        return (pg.linalg.cholesky(scale**2 * kernel) @ self.model.latent(z, dist.Normal(0, 1), shape=15))[index]
+        return (
+            pg.linalg.cholesky(scale**2 * kernel)
+            @ self.model.latent(z, dist.Normal(0, 1), shape=15)
+        )[index]
 
     def exact(self, theta):
         """log p(y | θ), and the mean and a root of the covariance of the effects, end to end.
@@ -148,7 +171,9 @@ class Design:
         By the QR factorisation of [U; I], which squares no condition number.
         """
         sizes = [len(x.root(theta)) for x in self.effects]
-        spans = {x.name: slice(end - n, end) for x, n, end in zip(self.effects, sizes, np.cumsum(sizes))}
+        spans = {
+            x.name: slice(end - n, end) for x, n, end in zip(self.effects, sizes, np.cumsum(sizes))
+        }
         root = np.zeros((sum(sizes), sum(sizes)))
         for x in self.effects:
             root[spans[x.name]] = root[spans[x.parent]] if x.parent else 0

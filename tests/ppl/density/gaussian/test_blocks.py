@@ -1,5 +1,7 @@
 """Gaussian effects, integrated out or whitened, against dense algebra and the model as written."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -9,7 +11,7 @@ from probgraph import distributions as dist
 from probgraph.core.graph.traversal import evaluate
 from probgraph.ppl.density.batched import Batch, BatchedGraph
 from probgraph.ppl.density.gaussian import planning
-from probgraph.ppl.density.gaussian.planning import Policy
+from probgraph.ppl.density.gaussian.policy import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.recentring import Recentring
 from probgraph.ppl.spec.model_spec import bind
@@ -29,9 +31,13 @@ def at(density, position, centring=None):
 def assert_gradient(density, position, centring=None):
     direction, step = np.random.default_rng(0).normal(size=len(position)), 1e-5
     value = density.value()
-    up, down = (evaluate(value, at(density, position + h * direction, centring))[0] for h in (step, -step))
+    up, down = (
+        evaluate(value, at(density, position + h * direction, centring))[0] for h in (step, -step)
+    )
     lp, gradient = evaluate(density.value_and_grad(), at(density, position, centring))
-    assert gradient @ direction == pytest.approx((up - down) / (2 * step), rel=1e-5, abs=1e-9 * abs(lp))
+    assert gradient @ direction == pytest.approx(
+        (up - down) / (2 * step), rel=1e-5, abs=1e-9 * abs(lp)
+    )
 
 
 def assert_equals_dense_algebra(design, log_scales):
@@ -45,7 +51,9 @@ def assert_equals_dense_algebra(design, log_scales):
         log_likelihood, mean, root = design.exact(dict(zip(names, np.exp(position))))
         (value,) = evaluate(density.value(), at(density, position))
         assert value - stats.norm.logpdf(position).sum() == pytest.approx(log_likelihood, abs=1e-5)
-        (rows,) = drawn(Batch({noise: np.eye(noise.size + 1, noise.size, -1)}, at(density, position)))
+        (rows,) = drawn(
+            Batch({noise: np.eye(noise.size + 1, noise.size, -1)}, at(density, position))
+        )
         sd = np.linalg.norm(root, axis=1)
         np.testing.assert_allclose((rows[0] - mean) / sd, 0, atol=1e-4)
         own, root = (rows[1:] - rows[0]) / sd, root.T / sd
@@ -88,8 +96,12 @@ def assert_is_a_change_of_variables(model):
     density, plain = Density(model, effects=Policy()), Density(model, "choose_centring")
     assert density.whitened and not density.integrated, density._plan.describe()
     recentring, size = Recentring(density), density.position.size
-    written, ones = 0.2 * np.random.default_rng(1).normal(size=(16, size)), np.ones(density.centring.size)
-    learnt = recentring.whiten(written, ones)
+    written, ones = (
+        0.2 * np.random.default_rng(1).normal(size=(16, size)),
+        np.ones(density.centring.size),
+    )
+    with mock.patch("probgraph.ppl.density.recentring.MAX_OFFSET", 1e9):
+        learnt = recentring.whiten(written, ones)
     assert all(learnt[x.weights.start] == 0 for x in recentring._whitenings)
     moved, stretch = recentring.convert(written[:1], ones, learnt)
     (expected,) = evaluate(plain.value(), at(plain, written[0]))

@@ -8,7 +8,7 @@ import probgraph as pg
 from probgraph import distributions as dist
 from probgraph.core.graph.traversal import evaluate
 from probgraph.inference.checkpoint import file
-from probgraph.ppl.density.gaussian.planning import INTEGRATE, Policy
+from probgraph.ppl.density.gaussian.policy import INTEGRATE, Policy
 from probgraph.ppl.unit_cube.cube import CubeLikelihood
 
 RNG = np.random.default_rng(0)
