@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from probgraph.experiments.config.problems import is_auxiliary
 from probgraph.inference.nested import NestedResult
 from probgraph.inference.results import inference_data
 from probgraph.ppl import Model
@@ -81,9 +82,14 @@ class Subject:
 
     @functools.cached_property
     def parameters(self) -> dict[str, np.ndarray]:
-        """The draws of each latent scalar that varies, by label, with single numbers first."""
+        """The draws of each latent scalar that varies, by label, with single numbers first.
+
+        A formula's model gives what it makes of its auxiliary latents in their place.
+        """
         found: dict[str, np.ndarray] = {}
-        for name in sorted(self.latents or self.posterior, key=lambda x: self.posterior[x].size):
+        wanted = [name for name in self.posterior if not is_auxiliary(self.model, name)]
+        names = wanted if 0 < len(wanted) < len(self.posterior) else self.latents or self.posterior
+        for name in sorted(names, key=lambda x: self.posterior[x].size):
             draws = inference_data.scalars(self.posterior[name])
             labels = inference_data.labels(self.posterior[name])
             found |= {labels[i]: draws[i] for i in np.flatnonzero(inference_data.varies(draws))}

@@ -42,8 +42,8 @@ def loo(idata: Any) -> tuple[pd.DataFrame, Stats]:
 
     variables = inference_data.group_arrays(idata, "log_likelihood").values()
     points = np.concatenate([inference_data.scalars(x) for x in variables])
-    likelihood = np.exp(points - points.max(axis=(1, 2), keepdims=True))
-    ess = inference_data.diagnostic("ess_bulk", likelihood[inference_data.varies(likelihood)][:256])
+    first = points[np.flatnonzero(inference_data.varies(points))[:256]]
+    ess = inference_data.diagnostic("ess_bulk", np.exp(first - first.max((1, 2), keepdims=True)))
     efficiency = float(np.nanmean(ess)) / points[0].size if np.isfinite(ess).any() else 1.0
     joined = inference_data.to_arviz({"log_likelihood": {"all": np.moveaxis(points, 0, -1)}})
     with warnings.catch_warnings(action="ignore"):  # `high_k` says the same

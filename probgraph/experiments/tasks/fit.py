@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 from dataclasses import dataclass
@@ -22,13 +23,15 @@ from probgraph.experiments.tasks import comparison
 from probgraph.experiments.tasks.runs import Run, Stats, leader_only
 from probgraph.inference.results import inference_data
 from probgraph.models import Epidemic
-from probgraph.ppl.spec.model_spec import variables_of
+from probgraph.ppl.spec.model_spec import outcomes, variables_of
 from probgraph.ppl.spec.variables import Deterministic, Latent
 
 log = logging.getLogger("probgraph")
 
 _MAX_ROWS, _MAX_MEANS, _MAX_IN_CORNER = 30, 20, 8
 _MAX_DIAGNOSED = 30
+# Beyond this many pointwise terms, LOO takes only some of the draws, but no fewer than these.
+_MAX_TERMS, _MIN_LOO_DRAWS = 50_000_000, 400
 
 
 def fit(experiment: Experiment, run: Run) -> Stats:
@@ -69,10 +72,22 @@ class ModelFit:
             self.find_evidence(experiment.inference, "inference")
             return
         checkpoint = self.run.checkpoint(f"{self.within}/checkpoint.npz")
-        self._keep_chains(experiment.inference.run(self.problem.model, experiment.seed, checkpoint))
+        config, step = experiment.inference, self._loo_step()
+        if step > 1:
+            config = dataclasses.replace(config, log_likelihood=False)
+        self._keep_chains(config.run(self.problem.model, experiment.seed, checkpoint), step)
+
+    def _loo_step(self) -> int:
+        """How far apart the draws for LOO must be for their terms to fit in memory."""
+        config = self.experiment.inference
+        if not getattr(config, "log_likelihood", False):
+            return 1
+        rows = sum(math.prod(x.shape) for x in outcomes(self.problem.model))
+        draws = config.chains * config.draws
+        return min(math.ceil(rows * draws / _MAX_TERMS), draws // _MIN_LOO_DRAWS)
 
     @leader_only
-    def _keep_chains(self, idata: Any) -> None:
+    def _keep_chains(self, idata: Any, loo_step: int) -> None:
         self.result = self.idata = idata
         save_netcdf(idata, self.output("posterior.nc"))
         if idata.attrs.get("interrupted"):
@@ -85,8 +100,12 @@ class ModelFit:
             self.stats["divergences"] = int(diverging.sum())
         if "log_evidence_error" in idata.attrs:
             self.stats |= {x: idata.attrs[x] for x in ("log_evidence", "log_evidence_error")}
-        if inference_data.group_arrays(idata, "log_likelihood"):
-            self._cross_validate()
+        if loo_step > 1:
+            print(f"LOO takes one draw in {loo_step}, to save memory.\n", flush=True)
+            fewer = idata.isel(draw=slice(None, None, loo_step))
+            self._cross_validate(pg.compute_log_likelihood(self.problem.model, fewer))
+        elif inference_data.group_arrays(idata, "log_likelihood"):
+            self._cross_validate(idata)
 
     def find_evidence(self, nested: Any, group: str) -> None:
         """Run nested sampling, whose posterior is the fit's unless that has one already."""
@@ -167,9 +186,9 @@ class ModelFit:
         self.stats |= {f"mean {k}": x for k, x in shown["mean"][:_MAX_MEANS].items()}
         return table
 
-    def _cross_validate(self) -> None:
+    def _cross_validate(self, idata: Any) -> None:
         try:
-            points, stats = comparison.loo(self.idata)
+            points, stats = comparison.loo(idata)
         except ValueError as error:  # such as too few draws, which must not cost the rest
             log.warning("LOO could not be computed: %s", error)
             return

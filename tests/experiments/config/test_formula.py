@@ -10,6 +10,7 @@ import pytest
 import probgraph as pg
 from probgraph import models
 from probgraph.experiments.config.arguments import Arguments
+from probgraph.experiments.tasks import comparison
 from probgraph.inference.results.inference_data import group_arrays
 from tests.experiments.report.pages import Page
 
@@ -83,6 +84,7 @@ def test_a_fit_is_reported_resumed_and_reloaded(succeeds, refusal, table, tmp_pa
     assert formula in page.text
     assert "sd_g ~ HalfStudentT" in page.text
     assert "which failed" not in page.text
+    assert "z_g" not in (run / "report.html").read_text()
     assert ("u", {}) not in page.tags
 
     succeeds("resume=run", "inference.draws=200", "report=false")
@@ -95,6 +97,23 @@ def test_a_fit_is_reported_resumed_and_reloaded(succeeds, refusal, table, tmp_pa
     assert len(slopes) == 400
     assert abs(slopes.mean() - least_squares) < slopes.std() / 2
     assert "'model.formula'" in refusal("resume=run", "model.formula=y ~ x")
+
+
+@pytest.mark.long(optimised=False)
+@pytest.mark.usefixtures("shared_executables")
+def test_loo_of_a_large_table_takes_some_of_the_draws(succeeds, table, tmp_path, monkeypatch):
+    monkeypatch.setattr("probgraph.experiments.tasks.fit._MAX_TERMS", len(table) * 1000)
+    formula = "y ~ x + (1 | g)"
+    printed = succeeds(*BASE, f"model.formula={formula}", "report=false", "hydra.run.dir=run")
+    assert "LOO takes one draw in 4" in printed
+    idata = arviz.from_netcdf(tmp_path / "run" / "posterior.nc")
+    assert idata["posterior"].sizes["draw"] == 1000
+    assert not group_arrays(idata, "log_likelihood")
+    whole, _ = comparison.loo(pg.compute_log_likelihood(models.glm(formula, table), idata))
+    terms = group_arrays(idata, "log_likelihood")["y"]
+    error = terms.std(["chain", "draw"]).to_numpy() / np.sqrt(1000)
+    found = pd.read_csv(tmp_path / "run" / "loo.csv")["elpd_loo"]
+    assert (abs(found - whole["elpd_loo"].to_numpy()) < 5 * error).all()
 
 
 @pytest.mark.long(optimised=False)
