@@ -110,7 +110,7 @@ def _uses(expr: Expr, is_label: bool = False) -> Iterator[tuple[str, bool]]:
         yield expr.value, is_label
     is_label |= expr.op == "[]" or expr.calls("C", "factor", "ordered")
     for place, part in enumerate(expr.args):
-        is_group = expr.op in ("|", "||") and place == 1 and not part.calls("trials", "cens")
+        is_group = expr.op in ("|", "||") and place == 1 and not part.calls("trials", "cens", "se")
         yield from _uses(part, is_label or is_group)
 
 

@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +23,7 @@ from probgraph.experiments.tables.numbers import (
     parse_number,
 )
 from probgraph.experiments.tables.rows import Row, TableError, either, quote, refuse_uncalculated
+from probgraph.models.regression.tables import spelling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -239,9 +239,5 @@ def _labels(name: str, cells: Mapping[int, str]) -> Any:
 
 
 def _meaning(label: str, mark: str) -> float | str:
-    """What two spellings of one label share. Case tells short ones apart, as it does AA and Aa."""
-    if (number := parse_number(label, mark)) is not None and abs(number) < 2**53:
-        return number
-    text = unicodedata.normalize("NFKC", label).removesuffix(".")
-    is_word = len(text) > 2 and text in (text.upper(), text.title(), text.capitalize())
-    return text.lower() if is_word else text
+    number = parse_number(label, mark)
+    return number if number is not None and abs(number) < 2**53 else spelling(label)

@@ -7,13 +7,5 @@ from probgraph.models.regression.interactions import (
     sparse_interactions,
 )
 from probgraph.models.regression.model import glm
-from probgraph.models.regression.syntax import formula_columns
 
-__all__ = [
-    "FAMILIES",
-    "effects",
-    "formula_columns",
-    "glm",
-    "interaction_kernel",
-    "sparse_interactions",
-]
+__all__ = ["FAMILIES", "effects", "glm", "interaction_kernel", "sparse_interactions"]

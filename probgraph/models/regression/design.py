@@ -118,6 +118,8 @@ class Design:
     def labels(self, names: tuple[str, ...]) -> Labels:
         """The index for the labels in some columns, of which only combinations that occur count."""
         if names not in self.reader.labels:
+            for column in names:
+                _refuse_two_spellings(self.frame[column])
             labels, name = tables.labels_in(self.frame, names), safe_name(":".join(names))
             if len(levels := tables.levels_of(labels)) < 2:
                 raise ValueError(f"{name!r} has the one level {levels[0]!r}. Take it out.")
@@ -258,6 +260,19 @@ def _place(factor: Labels, level: Expr) -> int:
     if (wanted := tables.as_text(level.literal())) not in levels:
         raise ValueError(f"{factor.name!r} has no level {level}. It has {levels}.")
     return levels.index(wanted)
+
+
+def _refuse_two_spellings(column: Any) -> None:
+    """A stray space or capital would split a level in two. A categorical is taken as meant."""
+    if hasattr(column.dtype, "categories") or column.dtype.kind != "O":
+        return
+    seen: dict[str, object] = {}
+    for label in column.unique():
+        if (twin := seen.setdefault(tables.spelling(str(label)), label)) != label:
+            raise ValueError(
+                f"{twin!r} and {label!r} in {column.name!r} could be one label or two. Spell them "
+                "alike, or make the column categorical if they differ."
+            )
 
 
 def _refuse_numbers_as_text(column: Any) -> None:

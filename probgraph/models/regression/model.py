@@ -76,7 +76,7 @@ def glm(
         _on_request(design, kind.scale, others[kind.scale])
     elif kind.scale:
         others[kind.scale] = choice.latent(kind.scale, _scale_prior(kind, y, offset))
-    if family == "normal":
+    if family in ("normal", "lognormal") and not (of_scale or choice.given("sigma")):
         _refuse_a_group_for_each_row(design, predictor)
     elif family == "student":
         others["nu"] = choice.latent("nu", dist.Gamma(2, 0.1))
@@ -111,11 +111,11 @@ def _read_rows(table: Any, left: Expr, sides: list[Expr], missing: str) -> tuple
         raise TypeError(f"The table must be a data frame or a dict, not a {type(table).__name__}.")
     present = list(table.columns if hasattr(table, "columns") else table.keys())
     outcome, extra = split_outcome(left)
-    predictors = Expr(
-        "+", (*sides, *([extra] if extra and extra.calls("trials") else []))
-    ).columns()
+    predictors = Expr("+", tuple(sides)).columns()
     if outcome.op != "call" and set(outcome.columns()) & set(predictors):
         raise ValueError(f"The outcome {outcome} cannot be a predictor too.")
+    if extra and extra.calls("trials"):
+        predictors = list(dict.fromkeys([*predictors, *extra.columns()]))
     for name in (names := list(dict.fromkeys([*left.columns(), *predictors]))):
         if present.count(name) != 1:
             close = difflib.get_close_matches(name, [*map(str, present)], 1)

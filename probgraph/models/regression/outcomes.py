@@ -58,10 +58,19 @@ class Outcome:
         self.trials: Node | None = None
         self._censoring, self._limits = np.zeros(len(self.values)), (self.values, self.values)
         if extra and extra.calls("trials") and family == "binomial":
-            self.trials = design.number(*extra.arguments(1, 1)[0])
-            self._refuse(self.values > design.value(self.trials), "is above its number of trials")
+            self.trials = self._read_trials(*extra.arguments(1, 1)[0])
         elif family == "binomial":
-            raise ValueError("Write successes | trials(n) ~ ..., or for 0 and 1 use 'bernoulli'.")
+            raise ValueError(
+                "Write successes | trials(n) or cbind(successes, failures) before the ~. For an "
+                "outcome of two values, use the family 'bernoulli'."
+            )
+        elif extra and extra.calls("trials"):
+            raise ValueError(f"{left} needs the family 'binomial', not {family!r}.")
+        elif extra and extra.calls("se"):
+            raise ValueError(
+                f'For known standard errors, take out "| {extra}", and pass '
+                f'scale="~ 0 + offset(log{str(extra).removeprefix("se")})".'
+            )
         elif extra and extra.calls("cens", "Surv") and family not in ("bernoulli", "ordinal"):
             self._read_censoring(extra)
         elif extra:
@@ -120,6 +129,18 @@ class Outcome:
         values[is_whole] = scratch.value(scratch.number(expr))
         return self._as_column(values)
 
+    def _read_trials(self, expr: Expr) -> Node:
+        design, parts = self._design, expr.columns()
+        if self.name in parts:  # the total is the data, and the outcome must not be data too
+            if expr.op != "+" or [x.value for x in expr.args] != parts:
+                raise ValueError(f"Add a column n of {expr}, and write {self.name} | trials(n).")
+            expr = Expr("column", value=f"{self.name}_trials")
+            design.frame = design.frame.assign(**{expr.value: design.frame[parts].sum(axis=1)})
+            design.reader.totals[expr.value] = parts
+        trials = design.number(expr)
+        self._refuse(self.values > design.value(trials), "is above its number of trials")
+        return trials
+
     def _read_censoring(self, expr: Expr) -> None:
         arguments, _ = expr.arguments(2 if expr.calls("Surv") else 1, 2)
         y, inf = self.values, np.inf
@@ -165,7 +186,10 @@ class Outcome:
 def split_outcome(left: Expr) -> tuple[Expr, Expr | None]:
     """The outcome of a left side, and the call that gives its trials or its censoring."""
     if left.calls("cbind"):
-        raise ValueError(f"For {left}, write successes | trials(n), with a column n of the totals.")
+        (successes, failures), _ = left.arguments(2, 2)
+        is_rest = failures.op == "+" and failures.args[1:] == (Expr("-", (successes,)),)
+        total = failures.args[0] if is_rest else Expr("+", (successes, failures))
+        return successes, Expr("call", (total,), "trials")
     if left.calls("Surv"):
         return left.arguments(2, 2)[0][0], left
     return (left.args[0], left.args[1]) if left.op == "|" else (left, None)

@@ -95,12 +95,6 @@ def parse(formula: str) -> tuple[Expr | None, Expr]:
     return (tree.args[0], tree.args[1]) if tree.op == "~" else (None, tree)
 
 
-def formula_columns(*formulas: str) -> list[str]:
-    """The names in some formulas that stand for columns of the table, in order."""
-    sides = [side for formula in formulas for side in parse(formula) if side]
-    return Expr("+", tuple(sides)).columns()
-
-
 def terms_of(expr: Expr, has_intercept: bool = True) -> list[Term]:
     """The terms of a right side, with the intercept unless `0` or `- 1` takes it out."""
     terms: list[Term] = [()] * has_intercept
@@ -184,7 +178,7 @@ def _as_expr(node: Any) -> Expr:
         case "Assign":
             return Expr("=", (_as_expr(node.value),), node.name.name.lexeme)
         case "Call":
-            name = str(_as_expr(node.callee)).removeprefix("np.")
+            name = str(_as_expr(node.callee)).removeprefix("np.").replace("as.factor", "factor")
             return Expr("call", tuple(map(_as_expr, node.args)), name)
         case "Unary":
             return Expr(node.operator.lexeme, (_as_expr(node.right),))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -59,6 +60,13 @@ def levels_of(column: Any) -> Any:
 def as_text(label: Any) -> str:
     """A label as text, in which 3.0 is 3."""
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
+
+
+def spelling(label: str) -> str:
+    """What two spellings of one label share. Case tells short ones apart, as it does AA and Aa."""
+    text = " ".join(unicodedata.normalize("NFKC", label).split()).removesuffix(".")
+    is_word = len(text) > 2 and text in (text.upper(), text.title(), text.capitalize())
+    return text.lower() if is_word else text
 
 
 def labels_in(frame: Any, names: Sequence[str]) -> Any:
@@ -144,6 +152,7 @@ class TableReader:
         labels: The index for each set of columns.
         limits: What new values must meet.
         outcome: The name of the outcome, unless new values of it are of no use.
+        totals: For a column that was added to the table, those that it is the sum of.
         fillers: Values for new rows of data that no draw depends on, such as flags of censoring.
     """
 
@@ -151,13 +160,17 @@ class TableReader:
     labels: dict[tuple[str, ...], Labels] = field(default_factory=dict)
     limits: list[Limits] = field(default_factory=list)
     outcome: str = ""
+    totals: dict[str, list[str]] = field(default_factory=dict)
     fillers: dict[str, float] = field(default_factory=dict)
 
     def __call__(self, columns: Mapping[str, Any], new_rows: bool) -> TableData:
         known = {*self.numbers, *(name for names in self.labels for name in names)}
-        known |= {self.outcome} if new_rows else set()
+        known |= {self.outcome}.union(*self.totals.values()) if new_rows else set()
         given = {name: x for name, x in columns.items() if name in known}
         frame = as_frame(given)
+        for name, parts in self.totals.items():
+            if name not in frame and given.keys() >= set(parts):
+                frame[name] = frame[parts].sum(axis=1, skipna=False)
         data, scalars, coords = self._read(frame)
         if new_rows and given:
             filled = frame.assign(**self.fillers)

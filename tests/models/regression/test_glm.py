@@ -40,6 +40,8 @@ LIKELIHOODS = {
     "flag bernoulli": lambda eta, p: stats.bernoulli.logpmf(T.flag, expit(eta)),
     "h['u'] bernoulli probit": lambda eta, p: stats.bernoulli.logpmf(T.h == "u", special.ndtr(eta)),
     "k|trials(n) binomial cloglog": lambda eta, p: stats.binom.logpmf(T.k, T.n, 1 - exp(-exp(eta))),
+    "cbind(k,n-k) binomial": lambda eta, p: stats.binom.logpmf(T.k, T.n, expit(eta)),
+    "cbind(k,n) binomial": lambda eta, p: stats.binom.logpmf(T.k, T.k + T.n, expit(eta)),
     "k poisson": lambda eta, p: stats.poisson.logpmf(T.k, exp(eta)),
     "k negative_binomial": lambda eta, p: stats.nbinom.logpmf(
         T.k, p["shape"], p["shape"] / (p["shape"] + exp(eta))
@@ -245,6 +247,19 @@ def test_an_intervention_reaches_every_term_and_keeps_the_fitted_scale():
         pg.do(m, {"h": "v"})
 
 
+def test_a_meta_analysis_has_known_errors_and_an_effect_for_each_row():
+    m = glm("y ~ 1 + (1 | id)", ODD, scale="~ 0 + offset(log(t))")
+    p = random_point(m)
+    expected = stats.norm.logpdf(T.y, p["Intercept"] + p["sd_id"] * p["z_id"], T.t)
+    np.testing.assert_allclose(at(m, p, "y")[0], expected, rtol=1e-12)
+
+
+def test_labels_that_differ_on_purpose_are_kept_apart():
+    table = ODD.assign(gene=T.f.map({"a": "AA", "b": "Aa", "c": "aa"})).astype({"arm": "category"})
+    m = glm("y ~ gene + (1 | arm)", table)
+    assert len(m.coords["gene_level"]) == len(m.coords["arm_level"]) == 3
+
+
 def test_calibration_refuses_censored_rows_that_it_cannot_simulate():
     with pytest.raises(ValueError, match="not censored, but would be scored"):
         pg.calibrate(glm("Surv(time, flag) ~ x", T, "weibull"), progress=False)
@@ -257,6 +272,8 @@ ODD = T.assign(
     text=T.x.astype(str).mask(T.index == 3, "n/a"),
     sorted=pd.Categorical(T.f.map({"a": "low", "b": "medium", "c": "high"}), ordered=True),
     id=T.index,
+    spaced=T.f.mask(T.index == 3, "a "),
+    arm=T.h.map({"u": "drug", "v": "placebo"}).mask(T.index == 3, "Drug"),
 )
 
 
@@ -277,6 +294,12 @@ ODD = T.assign(
         ("y ~ s(x, bs='cc')", {}, "options k, by, period"),
         ("y ~ (1 | g) + (x | g)", {}, r"write \(0 \+ x \| g\)"),
         ("y ~ (1 | id)", {}, "a group of its own"),
+        ("time ~ (1 | id)", {"family": "lognormal"}, "a group of its own"),
+        ("y ~ (1 | g:spaced)", {}, "'a ' in 'spaced' could be one label or two"),
+        ("y ~ as.factor(arm)", {}, "'drug' and 'Drug'"),
+        ("y | se(t) ~ x", {}, r'scale="~ 0 \+ offset\(log\(t\)\)"'),
+        ("cbind(k, n) ~ x", {}, "needs the family 'binomial'"),
+        ("cbind(k, 2 * n) ~ x", {"family": "binomial"}, "Add a column n of"),
         ("y ~ x", {"priors": {"x": dist.Normal()}}, "The names are Intercept, b_x, b"),
         ("y | weights(n) ~ x", {}, "cannot take weights"),
         ("f ~ x", {}, "has 3 labels"),

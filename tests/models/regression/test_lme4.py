@@ -4,6 +4,7 @@ The deviances and estimates of maximum likelihood are those in the tests of Mixe
 """
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,20 @@ def test_the_density_is_that_of_the_hand_written_model(name, formula, family, sd
     same = {name: x for name, x in point.items() if name in by_hand}
     same["b"] = np.hstack([point["Intercept"], *(point[x] for x in m if x.startswith("b_"))])
     assert m.log_density(point) == pytest.approx(by_hand.log_density(same), rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "formula", "family", "start"),
+    [
+        ("sleepstudy", "Reaction ~ Days + (Days | Subject)", "normal", "Integrated out: .*38 eff"),
+        ("sleepstudy", "Reaction ~ s(Days)", "normal", "Integrated out: latent 'z_s_Days'"),
+        ("InstEval", INSTEVAL, "normal", "Integrated out: latent 'z_s'"),
+        ("VerbAgg", VERBAGG, "bernoulli", "Whitened: .*346 effects"),
+    ],
+    ids=["slopes", "smooth", "InstEval", "VerbAgg"],
+)
+def test_the_effects_are_found_to_be_gaussian(name, formula, family, start):
+    assert re.match(start, glm(formula, table(name), family).explain())
 
 
 @pytest.mark.long

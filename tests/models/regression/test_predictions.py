@@ -40,6 +40,15 @@ def test_a_few_fitted_rows_are_predicted_as_they_were_fitted():
 
 
 @slow
+def test_new_trials_are_given_as_a_total_or_as_successes_and_failures():
+    m, point, idata = fitted("cbind(k, n) ~ x", "binomial", draws=2)
+    means, totals = at(m, point, "k_mean")[0], T.k + T.n
+    np.testing.assert_allclose(predict(m, idata, T[::-1], "k_mean")[0], means[::-1])
+    new = {"x": T.x[:3].tolist(), "k_trials": 1}
+    np.testing.assert_allclose(predict(m, idata, new, "k_mean")[0], (means / totals)[:3])
+
+
+@slow
 def test_fitted_groups_new_groups_and_the_population():
     m, p, idata = fitted("y ~ x + (x | g)")
     line = at(m, p, "Intercept")[0] + p["b_x"] * np.array([1, 0, 2, 2])

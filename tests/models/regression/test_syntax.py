@@ -2,7 +2,6 @@
 
 import pytest
 
-from probgraph.models.regression import formula_columns
 from probgraph.models.regression.syntax import parse, terms_of
 
 
@@ -34,5 +33,5 @@ def test_no_part_of_a_formula_is_ignored(formula):
 
 
 def test_the_columns_of_formulas():
-    found = formula_columns("k | trials(n) ~ s(t, by=f, k=5) + (1 | g/h)", "~ log(x) + t")
-    assert found == ["k", "n", "t", "f", "g", "h", "x"]
+    left, right = parse("k | trials(n) ~ s(t, by=f, k=5) + (1 | g/h) + log(x) + t")
+    assert (left.columns(), right.columns()) == (["k", "n"], ["t", "f", "g", "h", "x"])
