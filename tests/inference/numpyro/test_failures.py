@@ -1,5 +1,6 @@
 """A failed import names its site, and a trial point is not mistaken for bad data."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
@@ -72,3 +73,17 @@ def test_a_scale_that_can_be_negative_is_not_blamed_on_the_data(centre):
     terms = stats.norm.logpdf(scale, centre) + stats.norm.logpdf(np.nan_to_num(AGES), 0, scale)
     expected = terms.sum() + stats.norm.logpdf(0)
     assert m.log_density({"scale": scale, "gap": 0.0}) == pytest.approx(expected)
+
+
+@pytest.mark.long  # it empties JAX's caches, which slows the tests after it
+def test_an_array_that_a_kept_jaxpr_holds_in_float32_names_its_site():
+    x = np.arange(3.0)
+
+    def model():
+        sample("y", nd.Normal(sample("b", nd.Normal()) * x), obs=np.ones(3))
+
+    with jax.enable_x64(False):
+        kept = jax.make_jaxpr(lambda b: b * x)(1.0)
+    with pytest.raises((TypeError, ValueError), match=r"(?s)Site 'y'.*as arguments"):
+        pg.from_numpyro(model)
+    assert kept.consts[0].dtype == np.float32

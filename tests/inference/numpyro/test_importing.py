@@ -272,6 +272,29 @@ def test_single_precision_arguments_are_widened():
     assert m.log_density({"rate": 0.3}) == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.long  # it empties JAX's caches, which slows the tests after it
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda xp, b, x, _: b * x,
+        lambda xp, b, x, _: xp.sin(x) * b,
+        lambda xp, b, _, i: (b * xp.arange(6))[i],
+    ],
+)
+def test_closed_over_arrays_keep_their_precision_after_a_run_in_float32(mean):
+    arrays = Y + 1e4, np.arange(6)
+
+    def model():
+        b = sample("b", nd.Normal())
+        sample("y", nd.Normal(mean(jnp, b, *arrays)), obs=Y)
+
+    earlier = jax.jit(lambda b: util.log_density(model, (), {}, {"b": b})[0])
+    with jax.enable_x64(False):
+        earlier(0.5)
+    expected = stats.norm.logpdf([0.5, *(Y - mean(np, 0.5, *arrays))]).sum()
+    assert pg.from_numpyro(model).log_density({"b": 0.5}) == pytest.approx(expected, rel=1e-13)
+
+
 def subsampled():
     with plate("rows", 6, subsample_size=2) as rows:
         sample("y", nd.Normal(), obs=jnp.asarray(Y)[rows])

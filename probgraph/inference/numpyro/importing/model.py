@@ -297,20 +297,24 @@ def _compile_reference(trace: Trace, latents: Examples) -> Any:
     """NumPyro's totals as a function of the latents, compiled with no optimisation."""
     slots = slot_positions(trace.references)
 
-    def figures(consts: Any, values: Any) -> jax.Array:
-        outputs = jax.core.eval_jaxpr(inner_jaxpr(trace.closed), consts, *values)
-        return jax.numpy.array([outputs[i] for i in slots], float)
+    def lower(closed: Any, wanted: Sequence[int]) -> jax.stages.Lowered:
+        def figures(consts: Any, values: Any) -> jax.Array:
+            outputs = jax.core.eval_jaxpr(inner_jaxpr(closed), consts, *values)
+            return jax.numpy.array([outputs[i] for i in wanted], float)
+
+        try:
+            return jax.jit(figures).lower(consts, list(latents.values()))
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                "A jaxpr from an earlier run may hold the 32-bit form of a NumPy array that the "
+                "model closes over. Pass such arrays to from_numpyro as arguments."
+            )
+            raise
 
     xla.prepare()
     consts = list(trace.closed.consts)
-    try:
-        lowered = jax.jit(figures).lower(consts, list(latents.values()))
-    except ValueError as error:
-        error.add_note(
-            "JAX may still hold a 32-bit form of a NumPy array that the model closes over, from "
-            "an earlier run. Pass such arrays to from_numpyro as arguments."
-        )
-        raise
+    with naming_first_failure(trace.references, lambda name: lower(trace.of_site(name), ())):
+        lowered = lower(trace.closed, list(slots))
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     compiled = lowered.compile(options)
 

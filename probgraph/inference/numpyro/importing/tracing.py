@@ -7,6 +7,7 @@ Here a fit leaves those out (`Shortened`), and a prediction draws them (`Uncondi
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
@@ -34,6 +35,7 @@ from probgraph.ppl import checks
 
 BoundModel = Callable[[], Any]  # the model, with its arguments given
 Examples = dict[str, jax.ShapeDtypeStruct]  # for each latent, by our name for it
+_NARROW = ("float32", "int32")
 
 
 class Trace(NamedTuple):
@@ -160,7 +162,7 @@ def latents_of(program: BoundModel) -> Examples:
                 value = message["value"]
                 found[site_name(name)] = jax.ShapeDtypeStruct(value.shape, value.dtype)
 
-    jax.eval_shape(look, jax.ShapeDtypeStruct((), float))
+    _make_jaxpr(look, jax.ShapeDtypeStruct((), float))
     return found
 
 
@@ -190,9 +192,28 @@ def trace(program: BoundModel, latents: Examples, as_foreign: Collection[str]) -
         )
         return arrays
 
-    closed = jax.make_jaxpr(describe)(*latents.values())
+    closed = _make_jaxpr(describe, *latents.values())
     sites, references = described
     return Trace(closed, sites, references, params)
+
+
+def _make_jaxpr(function: Callable[..., Any], *examples: jax.ShapeDtypeStruct) -> Any:
+    """The function's jaxpr, in which the NumPy arrays that it closes over have their own precision.
+
+    While a cached trace holds the 32-bit form of a NumPy array, JAX uses that form in float64 mode
+    too. So if one shows, JAX's caches are emptied and the function is traced again.
+    """
+    try:
+        closed = jax.make_jaxpr(function)(*examples)
+        if not any(isinstance(x, np.ndarray) and x.dtype.name in _NARROW for x in closed.consts):
+            return closed
+        del closed
+    except TypeError as error:
+        if not any(name in str(error) for name in _NARROW):
+            raise
+    jax.clear_caches()
+    gc.collect()
+    return jax.make_jaxpr(function)(*examples)
 
 
 def _latent_value(values: Mapping[str, jax.Array], steps: dict[str, Any], message: Message) -> Any:
