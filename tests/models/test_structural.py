@@ -95,7 +95,7 @@ def test_forecasts_and_components_have_the_moments_of_statsmodels():
     sales = pg.sample_predictive(m, fit, data=X[30:], seed=1)["posterior_predictive"]["sales"]
     assert sales.indexes["time"].equals(MONTHS[30:].to_timestamp())
     check(sales, exact.forecasts[0, 30:], exact.forecasts_error_cov[0, 0, 30:])
-    parts = decompose(m, fit, data=X, seed=1)
+    parts = decompose(m, fit, data=X.assign(sales=[*y, *np.zeros(6)]), seed=1)
     assert parts.indexes["time"].equals(MONTHS.to_timestamp())
     check(parts["level"] + parts["trend"], exact.level.smoothed, exact.level.smoothed_cov)
     check(parts["trend_slope"], exact.trend.smoothed, exact.trend.smoothed_cov)

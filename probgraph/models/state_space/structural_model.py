@@ -137,7 +137,7 @@ def decompose(
     coords: Mapping[str, Any] | None = None,
     seed: int | None = None,
 ) -> Any:
-    """Draw the path of each component given the whole series, once for each posterior draw.
+    """Draw the path of each component given the fitted series, once for each posterior draw.
 
     Args:
         model: A model from `structural`.
@@ -155,7 +155,9 @@ def decompose(
     if not isinstance(model, StructuralModel):
         raise TypeError("decompose needs a model that `structural` made.")
     (y,) = (x for x in variables_of(model, Observed) if x.name == model.series.name)
-    paths = _Paths(y.distribution, y.node, np.array([*model.loadings.values()]))
+    seen = np.flatnonzero(model.series.notna())  # later steps are gaps, so they need no draw
+    values = pg.full(y.node.shape, np.nan).at[seen].set(model.series.to_numpy()[seen])
+    paths = _Paths(y.distribution, values, np.array([*model.loadings.values()]))
     # To a prediction, the paths are one more variable of which every entry is a gap.
     gaps, name = np.full((len(model.series), len(model.loadings)), np.nan), f"{y.name}_components"
     (model := copy.copy(model)).observe(name, paths, gaps, dims=("time", None))

@@ -133,7 +133,7 @@ class Extension(Formulas):
         new, is_joint = new_mask(x.shape, places), event_rank(x) > 0
         self._refuse_undetermined(x, new, gaps)
         drawn = replicate
-        if is_joint and gaps.any():
+        if is_joint and gaps.any() and not gaps.all():
             drawn = self._draw(x, distribution, None, value, gaps)
         whole = pg.where(gaps, drawn, value)
         old_gaps = gather(np.isnan(x.value), places) & ~new
