@@ -84,11 +84,13 @@ class Subject:
     def parameters(self) -> dict[str, np.ndarray]:
         """The draws of each latent scalar that varies, by label, with single numbers first.
 
-        A formula's model gives what it makes of its auxiliary latents in their place.
+        Those of a formula are its coefficients and scales, without its groups' many effects.
         """
         found: dict[str, np.ndarray] = {}
-        wanted = [name for name in self.posterior if not is_auxiliary(self.model, name)]
-        names = wanted if 0 < len(wanted) < len(self.posterior) else self.latents or self.posterior
+        names = self.latents or list(self.posterior)
+        if self.model.read_table is not None:
+            wanted = [x for x in self.posterior if not is_auxiliary(self.model, x)]
+            names = [x for x in wanted if not x.startswith("r_")] or names
         for name in sorted(names, key=lambda x: self.posterior[x].size):
             draws = inference_data.scalars(self.posterior[name])
             labels = inference_data.labels(self.posterior[name])

@@ -41,10 +41,9 @@ def _from_other_library(x: Any) -> Any:
     with importing:
         import pandas as pd
     if type(x).__module__.startswith("polars"):  # whose own conversion needs pyarrow
-        is_enum = type(x.dtype).__name__ == "Enum"
-        return (
-            pd.Categorical(x.to_list(), list(x.dtype.categories), True) if is_enum else x.to_numpy()
-        )
+        if (kind := type(x.dtype).__name__) == "Enum":
+            return pd.Categorical(x.to_list(), list(x.dtype.categories), ordered=True)
+        return pd.Categorical(x.to_list()) if kind == "Categorical" else x.to_numpy()
     return x.to_pandas() if hasattr(x, "dims") else x
 
 

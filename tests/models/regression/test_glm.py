@@ -256,8 +256,9 @@ def test_a_meta_analysis_has_known_errors_and_an_effect_for_each_row():
 
 def test_labels_that_differ_on_purpose_are_kept_apart():
     table = ODD.assign(gene=T.f.map({"a": "AA", "b": "Aa", "c": "aa"})).astype({"arm": "category"})
-    m = glm("y ~ gene + (1 | arm)", table)
-    assert len(m.coords["gene_level"]) == len(m.coords["arm_level"]) == 3
+    polars = pl.DataFrame(table[["y", "gene", "arm"]].to_dict("list")).cast({"arm": pl.Categorical})
+    for m in (glm("y ~ gene + (1 | arm)", x) for x in (table, polars)):
+        assert len(m.coords["gene_level"]) == len(m.coords["arm_level"]) == 3
 
 
 def test_calibration_refuses_censored_rows_that_it_cannot_simulate():
