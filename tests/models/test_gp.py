@@ -173,10 +173,8 @@ def test_a_fit_warns_of_a_basis_that_is_too_small(size):
         pg.sample(m, chains=2, seed=0, var_names="f")
 
 
-@pytest.mark.long
-@pytest.mark.skipif("CO2" not in os.environ, reason="CO2 is not set")
-@pytest.mark.parametrize("origin", [2005, 2010, 2015])
-def test_mauna_loa_is_forecast_for_years_that_were_held_out(origin):
+def forecast_mauna_loa(trend, origin):
+    """The errors of the next five years' forecast and of a straight line, and the coverage."""
     table = pd.read_csv(Path(os.environ["CO2"], "mauna_loa.csv"), parse_dates=["month"])
     table["year"] = table["month"].dt.year + (table["month"].dt.month - 0.5) / 12
     spans = (-25, 0), (0, 5)
@@ -188,7 +186,7 @@ def test_mauna_loa_is_forecast_for_years_that_were_held_out(origin):
         return m.latent(name, dist.LogNormal(np.log(median), spread))
 
     kernel = (  # as in section 5.4.3 of Rasmussen and Williams, less its short-lived noise
-        latent("trend_sd", 100) ** 2 * gp.ExpQuad(latent("trend_length", 50, 0.5))
+        latent("trend_sd", 100) ** 2 * trend(latent("trend_length", 50, 0.5))
         + latent("season_sd", 3) ** 2 * gp.Periodic(latent("shape", 1), 1) * gp.ExpQuad(100)
         + latent("swing_sd", 0.5) ** 2 * gp.RationalQuadratic(latent("swing_length", 1), 0.78)
         + latent("noise", 0.3) ** 2 * gp.White()
@@ -201,7 +199,21 @@ def test_mauna_loa_is_forecast_for_years_that_were_held_out(origin):
     line = np.polyval(np.polyfit(past["year"], past["ppm"], 1), future["year"])
     errors = [np.sqrt(np.mean((x - truth) ** 2)) for x in (draws.mean(0), line)]
     print(origin, errors, coverage := np.mean((low < truth) & (truth < high)))
-    assert errors[0] < errors[1] / 2
-    if origin == 2015 and coverage <= 0.7:
-        pytest.xfail("From 2015 the series left this kernel's intervals, as the manual reports.")
+    return *errors, coverage
+
+
+@pytest.mark.long
+@pytest.mark.skipif("CO2" not in os.environ, reason="CO2 is not set")
+@pytest.mark.parametrize("origin", range(1985, 2021, 5))
+def test_a_rough_trend_covers_the_held_out_years_of_mauna_loa(origin):
+    *_, coverage = forecast_mauna_loa(gp.Matern32, origin)
     assert coverage > 0.7
+
+
+@pytest.mark.long
+@pytest.mark.skipif("CO2" not in os.environ, reason="CO2 is not set")
+@pytest.mark.parametrize("origin", [2005, 2010, 2015])
+def test_a_smooth_trend_halves_a_lines_error_but_is_too_sure_from_2015(origin):
+    error, line, coverage = forecast_mauna_loa(gp.ExpQuad, origin)
+    assert error < line / 2
+    assert (coverage > 0.7) == (origin != 2015)
