@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from probgraph import core as pg
@@ -117,10 +116,9 @@ def _log1p_to_one(x: Node) -> Node:
         return pg.log1p(x)
     s = x / (2 + x)
     s2, s4 = square(s), square(square(s))
-    even, odd = (
-        functools.reduce(lambda total, c: total * s4 + c, [2 / n for n in range(last, 0, -4)])
-        for last in (29, 31)
-    )
+    even, odd = pg.constant(2 / 29, x.dtype), pg.constant(2 / 31, x.dtype)
+    for n in range(25, 0, -4):
+        even, odd = even * s4 + 2 / n, odd * s4 + 2 / (n + 2)
     return s * (even + s2 * odd)
 
 

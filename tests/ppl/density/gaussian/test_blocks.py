@@ -23,6 +23,11 @@ def at_any_cost(monkeypatch):
     monkeypatch.setattr(planning, "FREE_COST", 1e9)
 
 
+def seeds(quick, ci, every):
+    tiers = ["in_quick"] * quick + ["in_slow"] * (ci - quick) + ["further"] * (every - ci)
+    return [pytest.param(seed, id=f"{seed}-{tier}") for seed, tier in enumerate(tiers)]
+
+
 def at(density, position, centring=None):
     centring = np.ones(density.centring.size) if centring is None else centring
     return {density.position: position, density.centring: centring}
@@ -68,12 +73,16 @@ def usual_and_extreme(size):
 
 
 @pytest.mark.usefixtures("at_any_cost")
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.quick_for("in_quick")
+@pytest.mark.ci_for("in_")
+@pytest.mark.parametrize("seed", seeds(2, 20, 100))
 def test_random_designs_equal_dense_algebra(seed):
     assert_equals_dense_algebra(Design(seed), usual_and_extreme)
 
 
 @pytest.mark.usefixtures("at_any_cost")
+@pytest.mark.slow
+@pytest.mark.ci_for("groups", "slopes", "walk")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_closed_form_equals_dense_algebra(kind, monkeypatch):
     monkeypatch.setattr(planning, "CLOSED_FORM_STEP", 0)
@@ -117,7 +126,97 @@ def assert_is_a_change_of_variables(model):
 
 
 @pytest.mark.usefixtures("at_any_cost")
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.quick_for("in_quick")
+@pytest.mark.ci_for("in_")
+@pytest.mark.parametrize("seed", seeds(1, 7, 42))
 def test_other_likelihoods_are_whitened_and_never_integrated(seed):
     likelihood = list(LIKELIHOODS.values())[seed % len(LIKELIHOODS)]
     assert_is_a_change_of_variables(Design(seed, likelihood=likelihood).model)
+
+
+def hierarchy(prior=None, mean=lambda u, m: u, scale=lambda u: 1.0, **declared):
+    m, group = pg.Model(), np.arange(40) % 8
+    tau = m.latent("tau", dist.HalfNormal(1))
+    u = m.latent("u", (prior or dist.Normal)(0, tau), shape=8, **declared)
+    m.observe("y", dist.Normal(mean(u, m)[group], scale(u[group])), np.sin(np.arange(40)))
+    return m
+
+
+def with_factor(factor):
+    def mean(u, m):
+        m.factor("extra", factor(u))
+        return u
+
+    return hierarchy(mean=mean)
+
+
+NEAR_MISSES = {
+    "heavy tails": lambda: hierarchy(lambda loc, scale: dist.StudentT(5, loc, scale)),
+    "a support": lambda: hierarchy(support=dist.constraints.positive),
+    "an order": lambda: hierarchy(support=dist.constraints.ordered_vector),
+    "a scale": lambda: hierarchy(scale=lambda u: 1 + u**2),
+    "a kink": lambda: hierarchy(mean=lambda u, m: pg.maximum(u, 0)),
+    "a sort": lambda: hierarchy(mean=lambda u, m: pg.sort(u)),
+    "a ratio": lambda: hierarchy(mean=lambda u, m: u / pg.sum(u**2)),
+    "a choice": lambda: hierarchy(mean=lambda u, m: pg.where(u > 0, u, 2 * u)),
+    "a wall": lambda: with_factor(lambda u: pg.where(u[0] > u[1], 0, -np.inf)),
+    "a hidden wall": lambda: with_factor(lambda u: pg.where(pg.isfinite(pg.log(u)), -u, -np.inf)),
+    "a cube": lambda: with_factor(lambda u: -(u**4)),
+    "a bound": lambda: hierarchy(mean=lambda u, m: u + m.latent("c", dist.Uniform(u[0], u[0] + 1))),
+    "a label": lambda: hierarchy(mean=lambda u, m: u * m.latent("k", dist.Bernoulli(0.5))),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_not_integrated_out(name):
+    assert not Density(NEAR_MISSES[name](), effects=Policy()).integrated
+
+
+def test_explain_says_what_was_done_and_why_not():
+    assert "Integrated out: latent 'u' (8 effects)" in hierarchy().explain()
+    assert "Whitened: latent 'u' (8 effects)" in hierarchy().explain("integrate_effects")
+    assert "since the prior of latent 'c' depends on it" in NEAR_MISSES["a bound"]().explain()
+    known = hierarchy(lambda loc, _: dist.Normal(loc, 2))
+    assert "Left as written: latent 'u', since its scale is known" in known.explain()
+
+
+def test_a_branch_that_is_not_taken_may_be_nan():
+    m, t = pg.Model(), np.linspace(0, 2, 8)
+    start, u = m.latent("start", dist.Normal(1, 0.1)), m.latent("u", dist.Normal(0, 1), shape=8)
+    m.observe("y", dist.Normal(pg.where(t > start, u * pg.sqrt(t - start), 0), 1), np.cos(t))
+    density = Density(m, effects=Policy())
+    sd = np.sqrt(1 + np.maximum(t - 0.9, 0))
+    expected = stats.norm.logpdf(np.cos(t), 0, sd).sum() + stats.norm.logpdf(0.9, 1, 0.1)
+    assert evaluate(density.value(), at(density, np.array([0.9])))[0] == pytest.approx(expected)
+    assert_gradient(density, np.array([0.9]))
+
+
+def stored_entries(shape, size):
+    """How many entries the factor of a model with about so many effects has."""
+    rng, m, each = np.random.default_rng(0), pg.Model(), np.arange(size)
+
+    def effects(name, count):
+        return m.latent(f"sd_{name}", dist.HalfNormal(1)) * m.latent(name, dist.Normal(), count)
+
+    if shape == "nested":
+        rooms = rng.integers(size // 10, size=size)
+        mean = effects("a", size) + effects("b", size // 10)[rooms]
+        mean += effects("c", size // 100)[rooms // 10]
+    elif shape == "band":
+        mean = pg.cumsum(effects("a", size)) + effects("b", 7)[each % 7]
+    else:
+        mean = m.latent("a", dist.Flat(), size)
+        field = mean.reshape(int(size**0.5), -1)
+        roughness = sum(pg.sum(pg.diff(field, axis=k) ** 2) for k in (0, 1))
+        m.factor("smooth", -m.latent("tau", dist.Gamma(2, 1)) * roughness)
+    m.observe("y", dist.Normal(mean, m.latent("sigma", dist.HalfNormal(1))), rng.normal(size=size))
+    (block,) = Density(m, effects=Policy()).integrated
+    assert block.size >= size
+    return block._parts.storage.ends[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("at_any_cost")
+@pytest.mark.parametrize(("shape", "per_effect"), [("nested", 4), ("band", 13), ("map", 65)])
+def test_sparse_structure_costs_no_dense_factor(shape, per_effect):
+    assert stored_entries(shape, 3600) <= per_effect * 3600
