@@ -63,6 +63,7 @@ nav:
       - inference.md
       - inference/modes.md
       - inference/speed.md
+      - inference/effects.md
       - inference/many-chains.md
       - inference/checkpoints.md
       - inference/tempering.md

@@ -223,6 +223,8 @@ def _density(
     model: Model, settings: Settings, layout: Layout | None, disable_rules: list[str]
 ) -> Density:
     if settings.sampler != "tempering":
+        if not settings.uses_gradient or settings.metric == "unit":  # these learn no coordinates
+            disable_rules = [*disable_rules, policy.WHITEN]
         return Density(model, disable_rules, effects=_policy(layout))
     with importing:
         from probgraph.inference.tempering.path import PathDensity

@@ -1,9 +1,9 @@
 """A Gaussian stand-in for terms that are not Gaussian, which warm-up learns from its draws.
 
-The terms ℓ read x through predictors η = Z u, where Z is constant and each entry of u is a monomial
+The terms f read x through predictors η = Z u, where Z is constant and each entry of u is a monomial
 times an entry of x, or times 1. They are approximated by h' u - u' G u / 2, with
 
-    G = Z' W Z,    h = Z' mean(ℓ'(η)) + G mean(u),    W = diag(mean(-ℓ''(η))).
+    G = Z' W Z,    h = Z' mean(f'(η)) + G mean(u),    W = diag(mean(-f''(η))).
 
 It only sets the sampler's coordinates, so the posterior is exact whatever G and h are.
 """
@@ -27,7 +27,7 @@ from probgraph.ppl.density.gaussian.polynomials import Polynomial
 from probgraph.ppl.density.gaussian.quadratic import cross_products, require_affordable
 from probgraph.ppl.density.gaussian.variables import Variables
 
-PROBE = 0.5  # the step of the differences that give ℓ'', in standard deviations of η
+PROBE = 0.5  # the step of the differences that give f'', in standard deviations of η
 
 
 class Approximation:
@@ -76,7 +76,7 @@ class Approximation:
     def fit(self, draws: Batch) -> np.ndarray:
         """The values of `pattern`, for draws of the latents.
 
-        ℓ'' comes from a difference of gradients, with a random sign for each entry. That sees a
+        f'' comes from a difference of gradients, with a random sign for each entry. That sees a
         kink, and on average leaves out what links two entries, as in a softmax.
         """
         eta, u = self._inputs(draws)

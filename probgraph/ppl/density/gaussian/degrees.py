@@ -75,6 +75,22 @@ def links_entries(term: Node, degrees: Degrees) -> bool:
     return any(x.inputs and not isinstance(x.op, Elementwise) for x in below if x in degrees)
 
 
+def mixes_nonlinearly(terms: Iterable[Node], degrees: Degrees) -> bool:
+    """Whether an array's entries each read many nonlinear functions of the leaves, as in a network.
+
+    No row then has a curvature of its own, so a sparse Gaussian would approximate the terms badly.
+    """
+
+    def mixes(node: Node) -> bool:
+        if node.type.parts or node.op.calls_host:
+            return True
+        is_wide = isinstance(node.op, Cumsum) or node.op.costly
+        return is_wide and bool(node.ndim) and not isinstance(node.op, Elementwise)
+
+    read = toposort(terms, stop=lambda x: x not in degrees)
+    return any(mixes(x) for x in read if degrees.get(x) == NONLINEAR)
+
+
 def scales_in(graphs: Iterable[Node], degrees: Degrees) -> list[Node]:
     """The nodes by which these graphs multiply or divide a polynomial in the leaves."""
     return [

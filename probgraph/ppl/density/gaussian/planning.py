@@ -29,6 +29,7 @@ from probgraph.ppl.density.gaussian.degrees import (
     Degrees,
     degrees_in,
     links_entries,
+    mixes_nonlinearly,
     scales_in,
 )
 from probgraph.ppl.density.gaussian.policy import INTEGRATE, RULES, WHITEN, Attempt, Policy
@@ -249,9 +250,8 @@ class Planner:
         priors = [x for x in exact if not isinstance(x, Observed)]
         if WHITEN in self._disabled or scaled < MIN_EFFECTS or len(priors) == len(terms):
             return
-        read = toposort(terms.values(), stop=lambda x: x not in degrees)
-        if any(x.type.parts or x.op.calls_host for x in read if x in degrees):
-            raise TooCostlyError("it enters a loop or a solver, which ties its entries together")
+        if mixes_nonlinearly(terms.values(), degrees):
+            raise TooCostlyError("it is mixed after a nonlinear function, or in a loop or a solver")
         yield Attempt(priors, [x for x in terms if x not in priors], cheap, max_steps)
         plain = [x for x in priors if not links_entries(terms[x], degrees)]
         others = [x for x in terms if x not in plain]

@@ -72,9 +72,9 @@ class Variables:
     def _paths(self) -> Iterator[Node]:
         for node in toposort(self.terms.values()):
             is_history = isinstance(node.op, Output) and isinstance(node.inputs[0].op, Loop)
-            if not node.is_constant and (is_history or isinstance(node.op, Cumsum)):
-                if node.dtype == FLOAT and node.ndim:
-                    yield node
+            is_path = is_history or isinstance(node.op, Cumsum)
+            if is_path and not node.is_constant and node.dtype == FLOAT and node.ndim:
+                yield node
 
     def _use_path(self, path: Node) -> None:
         """Solve u[t] = f(earlier u) + slope[t] z[t] for a variable z, and put u in its place."""

@@ -103,7 +103,8 @@ LIKELIHOODS = {
 def assert_is_a_change_of_variables(model):
     """Learn a whitening from arbitrary points, and compare with the density as it was written."""
     density, plain = Density(model, effects=Policy()), Density(model, "choose_centring")
-    assert density.whitened and not density.integrated, density._plan.describe()
+    assert density.whitened, density._plan.describe()
+    assert not density.integrated
     recentring, size = Recentring(density), density.position.size
     written, ones = (
         0.2 * np.random.default_rng(1).normal(size=(16, size)),
@@ -176,6 +177,8 @@ def test_explain_says_what_was_done_and_why_not():
     assert "Integrated out: latent 'u' (8 effects)" in hierarchy().explain()
     assert "Whitened: latent 'u' (8 effects)" in hierarchy().explain("integrate_effects")
     assert "since the prior of latent 'c' depends on it" in NEAR_MISSES["a bound"]().explain()
+    network = hierarchy(mean=lambda u, m: np.tri(8) @ pg.tanh(u))
+    assert "since it is mixed after a nonlinear function" in network.explain()
     known = hierarchy(lambda loc, _: dist.Normal(loc, 2))
     assert "Left as written: latent 'u', since its scale is known" in known.explain()
 
@@ -196,7 +199,9 @@ def stored_entries(shape, size):
     rng, m, each = np.random.default_rng(0), pg.Model(), np.arange(size)
 
     def effects(name, count):
-        return m.latent(f"sd_{name}", dist.HalfNormal(1)) * m.latent(name, dist.Normal(), count)
+        return m.latent(f"sd_{name}", dist.HalfNormal(1)) * m.latent(
+            name, dist.Normal(), shape=count
+        )
 
     if shape == "nested":
         rooms = rng.integers(size // 10, size=size)
@@ -205,7 +210,7 @@ def stored_entries(shape, size):
     elif shape == "band":
         mean = pg.cumsum(effects("a", size)) + effects("b", 7)[each % 7]
     else:
-        mean = m.latent("a", dist.Flat(), size)
+        mean = m.latent("a", dist.Flat(), shape=size)
         field = mean.reshape(int(size**0.5), -1)
         roughness = sum(pg.sum(pg.diff(field, axis=k) ** 2) for k in (0, 1))
         m.factor("smooth", -m.latent("tau", dist.Gamma(2, 1)) * roughness)
