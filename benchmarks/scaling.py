@@ -19,7 +19,7 @@ from probgraph import distributions as dist
 COLUMNS, ROWS_PER_GROUP, REFITS = 10, 5, 200
 CASES = [
     *((name, 10**power) for name in ("logistic", "gaussian") for power in (4, 5, 6)),
-    *(("hierarchical", 10**power) for power in (3, 4)),
+    *((name, 10**power) for name in ("nested", "nested_counts") for power in (3, 4, 5)),
 ]
 
 
@@ -42,14 +42,24 @@ def gaussian(rows, rng):
     return m
 
 
-def hierarchical(groups, rng):
-    group = np.repeat(np.arange(groups), ROWS_PER_GROUP)
-    m = pg.Model()
-    mu, tau = m.latent("mu", dist.Normal(0, 2)), m.latent("tau", dist.HalfNormal(1))
-    theta = m.latent("theta", dist.Normal(mu, tau), shape=groups)
-    sigma = m.latent("sigma", dist.HalfNormal(2))
-    m.observe("y", dist.Normal(theta[group], sigma), rng.normal(rng.normal(size=groups)[group]))
+def nested(groups, rng, counts=False):
+    """Groups within classes of about 10, within schools of 10 classes."""
+    m, truth = pg.Model(), np.zeros(groups * ROWS_PER_GROUP)
+    mean, group = m.latent("mu", dist.Normal(0, 2)), np.repeat(np.arange(groups), ROWS_PER_GROUP)
+    room = rng.integers(groups // 10, size=groups)[group]
+    for name, index in {"group": group, "class": room, "school": room // 10}.items():
+        size, sd = index.max() + 1, m.latent(f"sd_{name}", dist.HalfNormal(1))
+        mean = mean + m.latent(name, dist.Normal(0, sd), shape=size)[index]
+        truth += rng.normal(0, 0.5, size)[index]
+    if counts:
+        m.observe("y", dist.Poisson(pg.exp(mean)), rng.poisson(np.exp(truth)))
+    else:
+        m.observe("y", dist.Normal(mean, m.latent("sigma", dist.HalfNormal(2))), rng.normal(truth))
     return m
+
+
+def nested_counts(groups, rng):
+    return nested(groups, rng, counts=True)
 
 
 def fit(model, **options):
@@ -63,7 +73,8 @@ def measure(name, size):
     model = globals()[name](size, np.random.default_rng(0))
     built = time.perf_counter() - began
     short = {"draws": 10, "warmup": 20, "max_tree_depth": 4}
-    run = fit(model, chains=1, **(short if name == "logistic" else {"draws": 200, "warmup": 200}))
+    longer = {"draws": 200, "warmup": 200} if name == "gaussian" else {"draws": 50, "warmup": 50}
+    run = fit(model, chains=1, **(short if name == "logistic" else longer))
     setup, count = built + run.attrs["compile_time"], run.attrs["gradient_count"]
     each = 1e6 * run.attrs["sampling_time"] / count
     print(f"| {name} | {size:,} | {setup:.1f} | {count:,} | {each:,.1f} | {peak_megabytes():.0f} |")

@@ -143,3 +143,26 @@ def test_a_file_of_version_4_keeps_its_halved_steps_and_goes_on(tmp_path):
     longer = run_version_4(folder / "nuts-finished.npz", 150)["posterior"]["v"].values
     np.testing.assert_allclose(longer[:, :100], stored["posterior"]["v"].values, 1e-12)
     assert longer.shape == (2, 150)
+
+
+def run_with_effects(name, path, draws):
+    """Two crossed factors and a walk, which take a level and a front."""
+    m, row = pg.Model(), np.arange(240)
+    sd = m.latent("sd", dist.HalfNormal(1), shape=3)
+    mean = m.latent("a", dist.Normal(m.latent("mu", dist.Normal()), sd[0]), shape=60)[row % 60]
+    mean += sd[1] * m.latent("b", dist.Normal(), shape=7)[row % 7]
+    mean += pg.cumsum(sd[2] * m.latent("c", dist.Normal(), shape=30))[row % 60 // 2]
+    family = dist.Normal(mean, 1) if name == "integrated" else dist.Poisson(pg.exp(mean))
+    m.observe("y", family, row**2 % 11 // 3)
+    return cases.run("nuts", m, checkpoint=path, chains=2, draws=draws, mode_starts=0)
+
+
+@pytest.mark.slow(optimised=False)
+@pytest.mark.parametrize("name", ["integrated", "whitened"])
+def test_a_file_with_gaussian_effects_keeps_its_draws_and_goes_on(name, tmp_path):
+    """The choice of blocks and the order of elimination decide what its positions mean."""
+    folder = shutil.copytree(cases.STORED / "v4", tmp_path / "v4")
+    longer = run_with_effects(name, folder / f"{name}.npz", 15)["posterior"]
+    for key, values in json.loads((folder / "expected-effects.json").read_text())[name].items():
+        np.testing.assert_allclose(longer[key].values[-1, 9], values, 1e-8, err_msg=key)
+    assert longer["a"].shape == (2, 15, 60)

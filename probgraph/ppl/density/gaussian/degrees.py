@@ -19,6 +19,7 @@ from probgraph.core.primitives.elementwise import (
     square,
     subtract,
 )
+from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.identity import Annotation, Require
 from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.linalg.matrices import LinearSolve
@@ -84,8 +85,7 @@ def mixes_nonlinearly(terms: Iterable[Node], degrees: Degrees) -> bool:
     def mixes(node: Node) -> bool:
         if node.type.parts or node.op.calls_host:
             return True
-        is_wide = isinstance(node.op, Cumsum) or node.op.costly
-        return is_wide and bool(node.ndim) and not isinstance(node.op, Elementwise)
+        return isinstance(node.op, Contract | Cumsum | JaxOp) and bool(node.ndim)
 
     read = toposort(terms, stop=lambda x: x not in degrees)
     return any(mixes(x) for x in read if degrees.get(x) == NONLINEAR)
