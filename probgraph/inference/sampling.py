@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -23,7 +24,7 @@ from probgraph.inference.options import Init, Names
 from probgraph.inference.results import diagnostics, inference_data
 from probgraph.inference.results.recording import Recorder
 from probgraph.inference.run import EssTarget, Sampler, open_run, run_chains
-from probgraph.inference.target import Target, require_continuous, target_of
+from probgraph.inference.target import LostDigitsError, Target, require_continuous, target_of
 from probgraph.ppl import Model
 from probgraph.ppl.density import starts
 from probgraph.ppl.density.gaussian import policy
@@ -180,18 +181,19 @@ def sample(
             extend = EssTarget(target_ess, settings.draws, recorder, seed) if target_ess else None
             compiled = _compile(density, settings, layout, given, recorder, stored is not None)
             compile_time = time.perf_counter() - began
-            run = run_chains(
-                compiled, settings.draws, progress=progress, checkpoint=stored, extend=extend
-            )
-            del compiled  # its buffers need not outlast the run
-            if processes.broadcast(density.keeps_its_digits(run.positions, run.centring)):
-                break
-            if run.info["interrupted"]:
-                raise KeyboardInterrupt
+            with contextlib.suppress(LostDigitsError):
+                run = run_chains(
+                    compiled, settings.draws, progress=progress, checkpoint=stored, extend=extend
+                )
+                if processes.broadcast(density.keeps_its_digits(run.positions, run.centring)):
+                    break
+                if run.info["interrupted"]:
+                    raise KeyboardInterrupt
             disabled += policy.RULES  # only the posterior could show that they do not suit it
             if stored is not None:
                 stored.start_again()
 
+    del compiled  # its buffers need not outlast the run
     info = run.info | {"compile_time": compile_time}
     idata = recorder.to_arviz(run.positions, run.centring, run.stats, info)
     if extend and not run.info["interrupted"]:

@@ -40,6 +40,7 @@ class Target(NamedTuple):
         recentring: Offers other coordinates, which `data.centring` then sets.
         offset: What `evaluate` leaves out of the log density, to keep the digits of float32.
         disperse: `(rng, count) -> positions` from all over the prior, from which to look for modes.
+        keeps_its_digits: `(positions, centring) -> bool`: whether rounding does no harm there.
     """
 
     size: int
@@ -49,6 +50,11 @@ class Target(NamedTuple):
     recentring: Recentring | None = None
     offset: float = 0.0
     disperse: Callable[[np.random.Generator, int], np.ndarray] | None = None
+    keeps_its_digits: Callable[[np.ndarray, np.ndarray], bool] = lambda *_: True
+
+
+class LostDigitsError(ArithmeticError):
+    """The chains are where a rewritten density is mostly rounding."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,7 @@ def target_of(density: Density, gradient: bool = True, dtype: DTypeLike = "float
         Recentring(density) if density.centring.size else None,
         offset,
         functools.partial(starts.disperse, density, {}),
+        density.keeps_its_digits,
     )
 
 

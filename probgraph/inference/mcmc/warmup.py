@@ -32,7 +32,7 @@ from probgraph.inference.mcmc.state import (
     Window,
     limit_blas,
 )
-from probgraph.inference.target import Target
+from probgraph.inference.target import LostDigitsError, Target
 from probgraph.ppl.density.recentring import Recentring
 
 APPROACH_WINDOWS = (6, 8, 10)
@@ -45,6 +45,7 @@ UNTUNED_DRAWS = 5  # the first of a window may be spent on finding the step for 
 MIN_SETTLED_DRAWS, MAX_SETTLED_SPEEDUP = 300, 1.25  # of the fit that ends the learning
 MAX_RECENTRINGS = 4
 JITTER = 0.1
+LONG_TREE = 50  # steps
 SAFE_ACCEPT = 0.8  # a lower target asks for long steps, so they are not shortened for safety
 STRAGGLERS = 0.1  # the share of vectorized chains that may fail a check, or lag in a window
 MAX_POOLED_DRAWS = 4096  # beyond so many in a window, some vectorized chains stand for all
@@ -90,6 +91,7 @@ class _Warmup:
     def __init__(self, backend: Backend, settings: Settings, target: Target) -> None:
         self._backend, self._settings, self._size = backend, settings, target.size
         self._surveyor = Surveyor(backend, settings, target)
+        self._keeps_its_digits = target.keeps_its_digits
         self._fits_metric = settings.metric != "unit"
         self._recentring = target.recentring if self._fits_metric else None
         self._budget, self._last_length = split_warmup(settings)
@@ -148,6 +150,7 @@ class _Warmup:
             length = left if left < 2 * state.window_length else state.window_length
             state, window = self._take_window(state, length, state.max_depth)
             if state.phase == "learn":
+                self._require_digits(state, window)
                 state = state._replace(max_depth=state.max_depth + 1)
                 with limit_blas(self._backend, self._size):
                     state, is_settled = self._learn_from(state, window)
@@ -155,6 +158,12 @@ class _Warmup:
                 return state
         with limit_blas(self._backend, self._size):
             return self._remove_skew(state)._replace(phase="finish")
+
+    def _require_digits(self, state: WarmupState, window: Window) -> None:
+        """Stop early if long trees are due to rounding, which would make the whole run crawl."""
+        is_slow = state.draws >= PATIENCE and window.stats.n_steps.mean() > LONG_TREE
+        if is_slow and not self._keeps_its_digits(window.draws.positions, state.chains.centring):
+            raise LostDigitsError
 
     def _finish(self, state: WarmupState) -> WarmupState:
         chains, settings, length = state.chains, self._settings, self._last_length

@@ -18,6 +18,8 @@ from probgraph.ppl.labels import dimensions
 from probgraph.ppl.spec.model_spec import ModelBase, bind, spec_of, variables_of
 from probgraph.ppl.spec.variables import Latent
 
+_BATCH_ENTRIES = 4_000_000  # of the outputs that one call computes
+
 
 def sample_labels(idata: Any) -> dict[str, np.ndarray]:
     """The labels of the posterior's chains and of its draws."""
@@ -85,15 +87,23 @@ def at_draws(
         f"{count:,} draws",
         "Thin the posterior, or keep less of each draw with var_names.",
     )
-    stacks = [pg.tensor(name, (count, *x.shape), x.dtype) for name, x in leaves.items()]
+    # A loop's work is vectorised where it can be, which takes many times the memory of its outputs.
+    length = min(count, max(_BATCH_ENTRIES // max(sum(x.size for x in outputs), 1), 1))
+    stacks = [pg.tensor(name, (length, *x.shape), x.dtype) for name, x in leaves.items()]
+    places, given = pg.tensor(None, (length,), "uint32"), dict(given or {})
 
     def step(_: None, row: list[Node]) -> tuple[None, list[Node]]:
         streams = {x: x.at[2].add(row[-1]) for x in used if isinstance(x.op, KeyState)}
         return None, substitute(outputs, dict(zip(leaves.values(), row)) | streams)
 
-    _, stacked = pg.loop(step, None, [*stacks, pg.arange(count).astype("uint32")], length=count)
-    inputs = dict(zip(stacks, map(draws.get, leaves))) | dict(given or {})
-    columns = pg.function([*inputs], stacked)(*inputs.values())
+    _, stacked = pg.loop(step, None, [*stacks, places], length=length)
+    compute = pg.function([*stacks, places, *given], stacked)
+    columns = [np.empty((count, *x.shape), x.dtype) for x in outputs]
+    for start in (*range(0, count - length, length), count - length):
+        rows = np.arange(start, start + length, dtype=np.uint32)
+        found = compute(*(draws[name][rows] for name in leaves), rows, *given.values())
+        for column, x in zip(columns, found):
+            column[rows] = x
     return [x.reshape(size + x.shape[1:]) for x in columns]
 
 

@@ -112,7 +112,7 @@ class Component:
             return NotImplemented
         return _Sum((*parts_of(self), *parts_of(other)))
 
-    def declare(self, m: StructuralModel) -> Block | Node:
+    def _declare(self, m: StructuralModel) -> Block | Node:
         """Declare its parameters. The result is its states, or its value at each step."""
         raise NotImplementedError
 
@@ -135,7 +135,7 @@ class Level(Component):
 
     name: str = "level"
 
-    def declare(self, m: StructuralModel) -> Block:
+    def _declare(self, m: StructuralModel) -> Block:
         mean, variance = m.height(self)
         return Block(np.eye(1), self._scale(m), np.ones(1), mean, variance)
 
@@ -159,7 +159,7 @@ class Trend(Component):
 
     name: str = "trend"
 
-    def declare(self, m: StructuralModel) -> Block:
+    def _declare(self, m: StructuralModel) -> Block:
         first = m.height(self), m.start(f"{self.name}_slope", 0.0, 2 * m.change)
         mean, variances = map(pg.stack, zip(*first))
         scales = m.scale(self.name) * np.array([0.0, 1.0])
@@ -195,7 +195,7 @@ class Season(Component):
                     f"harmonics, not {self.harmonics}."
                 )
 
-    def declare(self, m: StructuralModel) -> Block:
+    def _declare(self, m: StructuralModel) -> Block:
         # The data cannot tell two waves of one frequency apart, so the shorter season keeps it.
         others = [x for x in m.parts if isinstance(x, Season) and x is not self]
         taken = [f for x in others if x.period <= self.period for f in _frequencies(x)]
@@ -237,7 +237,7 @@ class Autoregression(Component):
     def __post_init__(self) -> None:
         require_count("order", self.order)
 
-    def declare(self, m: StructuralModel) -> Block:
+    def _declare(self, m: StructuralModel) -> Block:
         p, lag, scale = self.order, f"{self.name}_lag", m.scale(self.name)
         prior, labels = dist.Uniform(-1.0, 1.0), {lag: range(1, p + 1)}
         partial = m.parameter(f"{self.name}_partial", prior, (-1, 1), labels)
@@ -270,7 +270,7 @@ class Regression(Component):
     def __repr__(self) -> str:
         return f"Regression(name={self.name!r})"
 
-    def declare(self, m: StructuralModel) -> Node:
+    def _declare(self, m: StructuralModel) -> Node:
         columns, spreads = {}, []
         for name, x in self._columns(m.series).items():
             centre, spread = np.nanmean(x), np.nanstd(x)

@@ -59,7 +59,7 @@ def structural(
         raise TypeError(f"components must be a sum such as Trend() + Season(12), not {components}.")
     series, parts = _read(series, freq), _with_names(parts_of(components))
     m = StructuralModel(series, parts, priors or {})
-    terms = {x: x.declare(m) for x in parts}
+    terms = {x: x._declare(m) for x in parts}
     blocks = {x: block for x, block in terms.items() if isinstance(block, Block)}
     effects = [x for x in terms.values() if isinstance(x, Node)]
     noise = m.scale("noise")

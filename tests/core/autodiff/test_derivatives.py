@@ -39,6 +39,7 @@ def recurrence(xp, scan, x):
     return xp.outer(last, ys)[:2]
 
 
+@pytest.mark.slow(optimised=False)
 def test_every_derivative_of_a_loop_matches_jax():
     y = recurrence(pg, pg.loop, x)
     cost, u = pg.sum(y**2), np.arange(6.0).reshape(2, 3)

@@ -51,6 +51,7 @@ def test_inputs_are_not_downcast_by_default():
 
 
 @pytest.mark.usefixtures("shared_executables")
+@pytest.mark.slow(optimised=False)
 def test_graphs_and_functions_pickle():
     state = pg.shared(np.array([0.1]))
     y = pg.scan(lambda x, s: s + pg.special.betainc(2.0, x, 0.5), x, state)[0][-1]

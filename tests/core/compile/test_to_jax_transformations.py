@@ -12,7 +12,7 @@ x, a, k = pg.vector("x"), pg.scalar("a"), pg.scalar("k", "int64")
 X = np.array([-4.0, 1.0, 9.0])
 
 
-@pytest.mark.quick_for("False")
+@pytest.mark.slow(optimised=False)
 @pytest.mark.parametrize("x64", [False, True])
 def test_to_jax_keeps_our_derivatives_under_every_transformation(x64):
     step = lambda x, s: (s + pg.where(x > 0, pg.sqrt(x), 2 * x), pg.until(x > 5))  # noqa: E731

@@ -134,6 +134,7 @@ def test_map_and_the_folds():
     assert [y.tolist() for y in f([], 9)] == [[], 9, 9, 9]
 
 
+@pytest.mark.slow(optimised=False)
 def test_nested_scans_have_third_derivatives():
     def outer(n, total):
         return total + scan(lambda y: y * a, outputs_info=1.0, n_steps=n, max_steps=5)[-1]
@@ -252,6 +253,7 @@ def test_minibatches_share_one_compilation():
         assert (f._version.cache_info().currsize == 1) == (i in range(3))
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_length_that_sums_many_others_needs_no_recursion():
     joined = pg.concatenate([x] * 1200)
     assert pg.grad(pg.grad(pg.sum(joined**2), x).sum(), x).ndim == 1

@@ -23,6 +23,7 @@ def contents(folder):
     return {x.name: x.read_bytes() for x in folder.iterdir() if x.is_file() and x.suffix != ".log"}
 
 
+@pytest.mark.slow(optimised=False)
 def test_a_run_is_recorded_and_extended_from_anywhere(succeeds, tiny, tmp_path, monkeypatch):
     succeeds(*tiny, "seed=3", "inference.draws=300", "hydra.run.dir=whole")
     succeeds(*tiny, "seed=3", "inference.draws=100", "model.args.centre=${oc.decode:'0.0'}", RUN)

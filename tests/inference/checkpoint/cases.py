@@ -24,7 +24,7 @@ Y = (2.8, 0.8, -0.3, 0.7)
 
 
 def groups(y=Y, prior=2.0):
-    """Its warm-up changes the centring and finds a skew."""
+    """Its effects are integrated out, or else whitened, or else partly centred."""
     m = pg.Model()
     effects = m.latent("effects", dist.Normal(0, m.latent("tau", dist.HalfNormal(prior))), shape=4)
     m.observe("y", dist.Normal(effects, 1.5), y)
@@ -54,9 +54,12 @@ def walk(y=Y, prior=2.0, shock=1.0, noise=0.6):
     return m
 
 
+EFFECTS = "integrate_effects", "whiten_effects"
 CASES = {
     "nuts": (pg.sample, groups, {"draws": 150, "chains": 3}),
     "hmc": (pg.sample, groups, {"draws": 150, "chains": 3, "sampler": "hmc"}),
+    "whitened": (pg.sample, groups, {"draws": 150, "chains": 3, "disable_rules": EFFECTS[:1]}),
+    "centred": (pg.sample, groups, {"draws": 150, "chains": 3, "disable_rules": EFFECTS}),
     "slice": (pg.sample, pair, {"draws": 60, "chains": 2, "sampler": "slice", "warmup": 60}),
     "nested": (pg.nested_sample, pair, {"live_points": 80, "target_ess": 600}),
     "particles": (pg.particle_mcmc, walk, {"draws": 30, "chains": 2, "warmup": 60, "thin": 2}),

@@ -34,6 +34,7 @@ def state_in(path):
 
 
 @pytest.mark.slow
+@pytest.mark.long_for("whitened", "centred")
 @pytest.mark.parametrize("name", CASES)
 def test_a_killed_run_goes_on_to_the_draws_of_an_unbroken_one(name, path):
     rng = np.random.default_rng(list(name.encode()))
@@ -82,8 +83,9 @@ def test_every_stage_can_be_gone_on_from(name, path, monkeypatch):
         assert_same(run(name, checkpoint=path, threads=1 + i % 2), whole)
 
 
-def test_the_nuts_case_changes_its_coordinates_in_both_ways(path):
-    run("nuts", checkpoint=path)
+@pytest.mark.slow
+def test_the_centred_case_changes_its_coordinates_in_both_ways(path):
+    run("centred", checkpoint=path)
     tuning = state_in(path)["warmup"]
     assert tuning["recentrings"]
     assert tuning["chains"]["yeo_johnson"]

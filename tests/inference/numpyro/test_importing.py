@@ -221,7 +221,7 @@ def test_plates_name_dimensions_and_scopes_lose_their_slash():
     dims = {x.name: x.dims for x in variables_of(m, Latent, Observed, Deterministic)}
     assert dims["a.w"] == ("a.rows", "a.columns", None)
     assert dims["a.sum"] == dims["a.repeated"] == ("a.rows", "a.columns")
-    assert "Centring is chosen for: latent 'a.z'" in m.explain()
+    assert "Centring is chosen for: latent 'a.z'" in m.explain("whiten_effects")
 
 
 def test_a_discrete_latent_is_summed_out():

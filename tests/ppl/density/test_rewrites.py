@@ -149,6 +149,7 @@ OTHERS = {
     "name",
     sorted(
         RULES.keys()
+        - {"integrate_effects", "whiten_effects"}
         - {"sufficient_statistics", "group_rows", "choose_centring", CHAINS, CIRCULAR, FORWARD}
     ),
 )
