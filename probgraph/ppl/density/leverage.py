@@ -87,7 +87,7 @@ def row_conditionals(
             # A discrete latent is better summed out, which its draw here would undo.
             if all(leaf.type.is_inexact for leaf in free_variables([loc, scale])):
                 family = LogNormal if _is_log_normal(x) else Normal
-                is_doubtful = ~planner.at_origin(is_sound)
+                is_doubtful = ~planner.at_probe(is_sound)
                 yield RowConditionals(x, block.latents, family(loc, scale), is_sound, is_doubtful)
 
 

@@ -11,6 +11,7 @@ from benchmarks.nuts.posteriors import Moments, faults
 from probgraph import distributions as dist
 
 pytestmark = pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
+EFFECTS = "integrate_effects", "whiten_effects"
 Y, SIGMA = np.array([28, 8, -3, 7, -1, 1, 18, 12.0]), np.array([15, 10, 16, 11, 9, 11, 10, 18.0])
 
 
@@ -30,14 +31,19 @@ def test_neals_funnel_as_written():
     v = m.latent("v", dist.Normal(0, 3))
     x = m.latent("x", dist.Normal(0, pg.exp(v / 2)), shape=9)
     m.deterministic("z", x[0] * pg.exp(-v / 2))
-    assert faults(sample(m), {"v": Moments(0, 3), "z": Moments(0, 1)}) == []
+    for rules in (), EFFECTS:
+        assert (
+            faults(sample(m, disable_rules=rules), {"v": Moments(0, 3), "z": Moments(0, 1)}) == []
+        )
     with pytest.warns(pg.SamplingWarning):
-        sample(m, disable_rules="choose_centring")
+        sample(m, disable_rules=[*EFFECTS, "choose_centring"])
 
 
 @pytest.mark.filterwarnings(r"ignore:\d of 4000 draws ended in a divergence")
+@pytest.mark.quick_for("integrated")
+@pytest.mark.parametrize("rules", [(), EFFECTS], ids=["integrated", "centred"])
 @pytest.mark.parametrize("sigma", [SIGMA, SIGMA / 100, SIGMA / [1, 1, 1, 1, 100, 100, 100, 100]])
-def test_centred_eight_schools_with_weak_strong_and_mixed_data(sigma):
+def test_centred_eight_schools_with_weak_strong_and_mixed_data(sigma, rules):
     m = pg.Model()
     mu, tau = m.latent("mu", dist.Normal(0, 5)), m.latent("tau", dist.HalfCauchy(5))
     m.deterministic("log_tau", pg.log(tau))
@@ -48,7 +54,7 @@ def test_centred_eight_schools_with_weak_strong_and_mixed_data(sigma):
     likelihood = stats.norm(mu[..., None], np.hypot(tau[..., None], sigma)).pdf(Y).prod(-1)
     weights = likelihood * stats.norm(0, 5).pdf(mu) * stats.halfcauchy(0, 5).pdf(tau) * tau
     exact = {"mu": weighted(mu, weights), "log_tau": weighted(log_tau, weights)}
-    assert faults(sample(m), exact) == []
+    assert faults(sample(m, disable_rules=rules), exact) == []
 
 
 @pytest.mark.slow(optimised=False)

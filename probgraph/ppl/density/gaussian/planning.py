@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from probgraph.ppl.density.gaussian.block import GaussianBlock, IntegratedBlock, WhitenedBlock
 
 MIN_EFFECTS, MAX_LATENTS, MAX_BLOCKS = 4, 64, 4
+PROBE = 0.125  # near the origin, which may itself be singular
 MAX_ERROR = 0.01  # that rounding may make in a log density
 MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step from which it pays
 # What a block may add to a leapfrog step: so many times its cost, and so many nanoseconds more.
@@ -169,19 +170,21 @@ class Planner:
         block = build_block(members, self._variables, self._degrees(members), attempt, self._blocks)
         if attempt.approximated:
             return block
-        error = self.at_origin(block.error)
+        error = self.at_probe(block.error)
         if attempt.is_closed_form and not error < MAX_CLOSED_FORM_ERROR:
             return self._build(members, attempt._replace(is_closed_form=False))
         if not error < MAX_ERROR:
             raise TooCostlyError("its precision matrix is singular, or nearly so")
         return block
 
-    def at_origin(self, node: Node) -> np.ndarray:
-        """A node's value where every coordinate is 0, and any other input is 1."""
+    def at_probe(self, node: Node) -> np.ndarray:
+        """A node's value where every coordinate is `PROBE`, and any other input is 1."""
         graphs = [node, *(x.forward for x in self._coordinates)]
         values = {x: np.ones(x.shape, x.dtype) for x in free_variables(graphs)}
         for x in self._coordinates:
-            (values[x.value],) = evaluate([x.forward], values | {x.free: np.zeros(x.free.shape)})
+            (values[x.value],) = evaluate(
+                [x.forward], values | {x.free: np.full(x.free.shape, PROBE)}
+            )
         return evaluate([node], values)[0]
 
     def _obstacle(self, x: Variable, members: Sequence[Variable]) -> str | None:

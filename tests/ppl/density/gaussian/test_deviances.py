@@ -31,7 +31,7 @@ def maximum_likelihood(m, start):
         value, gradient = compute(np.log((1e3 + theta) / (1e3 - theta)))
         return -2 * value, -2 * gradient * 2e3 / (1e6 - theta**2)
 
-    return optimize.minimize(deviance, start, jac=True, method="SLSQP", options={"ftol": 1e-6})
+    return optimize.minimize(deviance, start, jac=True, method="BFGS", options={"gtol": 1e-3})
 
 
 @pytest.mark.slow(optimised=False)
