@@ -116,7 +116,10 @@ class CubeLikelihood(Density):
         if term is not None:
             return super().total(term, jacobian)
         total = super().total(jacobian=False)
-        weights = [x for x in self._log_dets.values() if not x.is_constant]
+        integrals = {block.latents[0] for block in self.integrated}
+        weights = [
+            x for term, x in self._log_dets.items() if term in integrals or not x.is_constant
+        ]
         # Where a vague prior lets scales differ by 1e8, a factorisation fails through no fault of
         # the model's. A posterior that reaches so far does not pass `keeps_its_digits`.
         for block in self.integrated:

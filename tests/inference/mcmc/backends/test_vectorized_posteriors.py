@@ -68,6 +68,7 @@ def test_float32_warns_when_rounding_spoils_the_acceptance_step():
     "options", [case(long, chains=1024, draws=25), case(sampler="chees", chains=1024, draws=25)]
 )
 def test_centred_schools_are_right_from_many_short_chains(options):
+    options = options | {"disable_rules": ["integrate_effects", "whiten_effects"]}
     assert_right(sample(models.schools(), **options), models.schools_exact())
 
 

@@ -167,8 +167,10 @@ def test_a_wide_low_mode_is_not_taken_for_empty_beside_a_tall_spike():
 
 
 @long
-def test_modes_that_need_different_centring_are_weighed():
+@pytest.mark.parametrize("count", [0, 1, 2], ids=["integrated", "whitened", "centred"])
+def test_modes_that_need_different_centring_are_weighed(count):
     """Where the sign is positive the data pin the effects down, and elsewhere they do not."""
+    rules = ["integrate_effects", "whiten_effects"][:count]
     y, noises = np.array([-2.1, -0.6, 0.3, 0.9, 1.8, -1.2]), (0.1, 2.0)
     m = pg.Model()
     side = m.latent("side", dist.Mixture(dist.Categorical([0.5, 0.5]), dist.Normal([-8.0, 8], 1)))
@@ -177,7 +179,7 @@ def test_modes_that_need_different_centring_are_weighed():
     m.observe("y", dist.Normal(effects, pg.where(side > 0, *noises)), y)
     taus = stats.lognorm(0.7).ppf(np.linspace(0, 1, 4001)[1:-1])[:, None]
     evidence = [stats.norm.pdf(y, 0, np.hypot(taus, s)).prod(axis=1).mean() for s in noises]
-    side = sample(m, 1000, target_accept=0.9)["posterior"]["side"].values
+    side = sample(m, 1000, target_accept=0.9, disable_rules=rules)["posterior"]["side"].values
     assert_share(side > 0, evidence[0] / sum(evidence))
 
 

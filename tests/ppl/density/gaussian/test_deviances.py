@@ -25,11 +25,12 @@ def parameters(m, size):
 def maximum_likelihood(m, start):
     density = Density(m, effects=Policy())
     assert density.position.size == len(start)
-    compute = pg.function([density.position], density.value_and_grad(jacobian=False))
+    compute = pg.function([density.position], density.value_and_grad())
 
     def deviance(theta):
         value, gradient = compute(np.log((1e3 + theta) / (1e3 - theta)))
-        return -2 * value, -2 * gradient * 2e3 / (1e6 - theta**2)
+        slopes = (1e6 - theta**2) / 2e3  # of theta in its coordinates, whose Jacobian is taken off
+        return -2 * (value - np.log(slopes).sum()), -2 * (gradient + theta / 1e3) / slopes
 
     return optimize.minimize(deviance, start, jac=True, method="BFGS", options={"gtol": 1e-3})
 
