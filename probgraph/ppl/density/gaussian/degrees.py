@@ -103,6 +103,19 @@ def scales_in(graphs: Iterable[Node], degrees: Degrees) -> list[Node]:
     ]
 
 
+def count_unknowns(scales: Sequence[Node]) -> int:
+    """About how many unknown numbers some scales are copies or multiples of."""
+
+    def is_source(x: Node) -> bool:
+        if x.op in (multiply, divide):
+            return not any(y.is_constant for y in x.inputs)
+        return not (x.inputs and x.op.moves_entries)
+
+    return sum(
+        x.size for x in toposort(scales, stop=is_source) if is_source(x) and not x.is_constant
+    )
+
+
 def predictors_in(terms: Iterable[Node], degrees: Degrees) -> list[Node]:
     """The affine nodes through which some terms read the leaves.
 

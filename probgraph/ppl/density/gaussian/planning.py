@@ -27,6 +27,7 @@ from probgraph.ppl.density.gaussian.degrees import (
     AFFINE,
     NONLINEAR,
     Degrees,
+    count_unknowns,
     degrees_in,
     links_entries,
     mixes_nonlinearly,
@@ -49,6 +50,7 @@ MIN_EFFECTS, MAX_LATENTS, MAX_BLOCKS = 4, 64, 4
 PROBE = 0.125  # near the origin, which may itself be singular
 MAX_ERROR = 0.01  # that rounding may make in a log density
 MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step from which it pays
+QUICK_STEP, MAX_QUICK_SCALES = 1e5, 16
 # What a block may add to a leapfrog step: so many times its cost, and so many nanoseconds more.
 INTEGRATION_GAIN, WHITENING_GAIN, FREE_COST = 130, 6, 6e4
 
@@ -255,6 +257,9 @@ class Planner:
             return
         if mixes_nonlinearly(terms.values(), degrees):
             raise TooCostlyError("it is mixed after a nonlinear function, or in a loop or a solver")
+        is_quick = step < QUICK_STEP and not self._blocks
+        if is_quick and count_unknowns(self._scales(members)) > MAX_QUICK_SCALES:
+            raise TooCostlyError("whitening for so many scales would take longer than the fit")
         yield Attempt(priors, [x for x in terms if x not in priors], cheap, max_steps)
         plain = [x for x in priors if not links_entries(terms[x], degrees)]
         others = [x for x in terms if x not in plain]

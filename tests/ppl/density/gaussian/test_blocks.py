@@ -21,6 +21,7 @@ from tests.ppl.density.gaussian.designs import KINDS, Design
 @pytest.fixture
 def at_any_cost(monkeypatch):
     monkeypatch.setattr(planning, "FREE_COST", 1e9)
+    monkeypatch.setattr(planning, "QUICK_STEP", 0)
 
 
 def seeds(quick, ci, every):
