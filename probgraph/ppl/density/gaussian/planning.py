@@ -50,7 +50,7 @@ MIN_EFFECTS, MAX_LATENTS, MAX_BLOCKS = 4, 64, 4
 PROBE = 0.125  # near the origin, which may itself be singular
 MAX_ERROR = 0.01  # that rounding may make in a log density
 MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step from which it pays
-QUICK_STEP, MAX_QUICK_SCALES = 1e5, 16
+QUICK_STEP, MAX_QUICK_SCALES = 5e4, 16
 # What a block may add to a leapfrog step: so many times its cost, and so many nanoseconds more.
 INTEGRATION_GAIN, WHITENING_GAIN, FREE_COST = 130, 6, 6e4
 
