@@ -121,7 +121,7 @@ class WhitenedBlock(GaussianBlock):
 
     Attributes:
         learnt: The leaf for what warm-up learns: a flag, and then the polynomial's packed values.
-            While the flag is 1, z is the latents' own values.
+            While the flag is 1, z is the latents' own free coordinates.
         log_widths: For each entry of z, its share of log |det d values / dz|.
     """
 
@@ -145,13 +145,14 @@ class WhitenedBlock(GaussianBlock):
         """The latents' values, given each one's part of z."""
         z = pg.concatenate([*map(pg.ravel, free)])
         values = self._values(self._factor.solve_transposed(self._centre + z))
-        return {m.value: self._either(own, values[m.value]) for m, own in zip(self.members, free)}
+        written = {m.value: m.bijector.forward(own) for m, own in zip(self.members, free)}
+        return {x: self._either(own, values[x]) for x, own in written.items()}
 
     def coordinates(self) -> Node:
         """z = R⁻¹ (A x - c), given the values of all latents."""
         pull = self._parts.storage.times(self._stored, self._x) - self._linear
         pull = sum(((rows @ self._x) @ rows for rows in self._parts.exact.wide_rows), pull)
-        written = pg.concatenate([pg.ravel(x.value) for x in self.members])
+        written = pg.concatenate([pg.ravel(x.bijector.inverse(x.value)) for x in self.members])
         return self._either(written, *self._variables.in_values([self._factor.solve(pull)]))
 
     def learn(self, draws: Batch) -> np.ndarray:

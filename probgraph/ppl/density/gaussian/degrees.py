@@ -23,9 +23,11 @@ from probgraph.core.primitives.foreign import JaxOp
 from probgraph.core.primitives.identity import Annotation, Require
 from probgraph.core.primitives.indexing import Index, Update
 from probgraph.core.primitives.linalg.matrices import LinearSolve
+from probgraph.core.primitives.linalg.signal import Convolve
 from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.shapes import BroadcastTo, Concatenate, Reshape, Transpose
+from probgraph.core.primitives.sorting import Interp
 
 AFFINE, QUADRATIC, NONLINEAR = 1, 2, 3
 Degrees = Mapping[Node, int]  # of the nodes that read the leaves
@@ -47,6 +49,10 @@ def degree_of(node: Node, operands: Sequence[int]) -> int:
         return NONLINEAR
     if op is multiply or isinstance(op, Contract):
         return sum(operands)
+    if isinstance(op, Convolve):
+        return AFFINE if sum(operands) == AFFINE and node.ndim == 1 else NONLINEAR
+    if isinstance(op, Interp):
+        return operands[2] if all(x.is_constant for x in node.inputs[:2]) else NONLINEAR
     if op is square:
         return 2 * operands[0]
     if op in (add, subtract, negative) or isinstance(op, Concatenate):
@@ -97,7 +103,9 @@ def scales_in(graphs: Iterable[Node], degrees: Degrees) -> list[Node]:
         x
         for node in toposort(graphs, stop=lambda x: x not in degrees)
         if degrees.get(node, NONLINEAR) < NONLINEAR
-        and (node.op in (multiply, divide) or isinstance(node.op, Contract | LinearSolve))
+        and (
+            node.op in (multiply, divide) or isinstance(node.op, Contract | Convolve | LinearSolve)
+        )
         for x in node.inputs
         if x not in degrees
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 from scipy import sparse
@@ -26,14 +27,17 @@ from probgraph.core.primitives.elementwise import (
 from probgraph.core.primitives.identity import Identity
 from probgraph.core.primitives.indexing import Update, fill
 from probgraph.core.primitives.linalg.matrices import LinearSolve
+from probgraph.core.primitives.linalg.signal import Convolve
 from probgraph.core.primitives.reductions import Sum
 from probgraph.core.primitives.shapes import Concatenate
+from probgraph.core.primitives.sorting import Interp
 from probgraph.core.rewrites.rule import number
 from probgraph.ppl.density.gaussian.costs import TooCostlyError
 from probgraph.ppl.density.gaussian.degrees import AFFINE, degree_of
 from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, Form, add_forms, stack_forms
 
 MAX_TERMS = 2**25  # of one form
+MAX_SPREAD_TERMS = 2**22  # of the copies of long sums, which a whitening can do without
 WIDE_ROW = 64  # terms
 Places = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -115,8 +119,11 @@ class Lineariser:
             return form
         widths, copies = form.widths(), np.bincount(places, minlength=x.size)
         is_spread = (widths > WIDE_ROW) & (copies > WIDE_ROW)
-        if self._approximate and is_spread.any():
-            form, widths = form.times(1.0 - is_spread), widths * ~is_spread
+        # Means each read their own entries, unlike the rows of a basis.
+        if len(form.take(np.flatnonzero(is_spread)).columns) > WIDE_ROW * is_spread.sum():
+            if self._approximate:
+                form, widths = form.times(1.0 - is_spread), widths * ~is_spread
+            _require_room(int((widths * is_spread) @ copies), MAX_SPREAD_TERMS)
         _require_room(int(widths @ copies))
         return form.take(places)
 
@@ -136,8 +143,11 @@ class Lineariser:
         if op in (SELECT, GUARD):
             branches = zip(inputs[1:], (inputs[0], ~inputs[0]))
             return add_forms([self._mask(self._operand(node, x), on, node) for x, on in branches])
-        if isinstance(op, Contract):
+        if isinstance(op, Contract | Convolve):
             return self._contract(op, inputs, node.size)
+        if isinstance(op, Interp):
+            x, knots = (cast(np.ndarray, known_value(y)) for y in inputs[:2])
+            return self._form(inputs[2]).mix(_interpolator(x.ravel(), knots))
         if isinstance(op, LinearSolve):
             matrix, right = inputs
             inverse = op(matrix, pg.broadcast_to(pg.eye(matrix.shape[-1]), matrix.shape))
@@ -206,10 +216,13 @@ class Lineariser:
         kept = np.flatnonzero(value.ravel()[places])
         return form.mix(_adder(kept, kept, node.size, node.size))
 
-    def _contract(self, op: Contract, inputs: Sequence[Node], size: int) -> Form:
+    def _contract(self, op: Contract | Convolve, inputs: Sequence[Node], size: int) -> Form:
         x, scale = self._operand_and_scale(*inputs)
-        op = op if scale is inputs[0] else Contract(op.right, op.left, op.out)
-        in_scale, in_x, targets = product_places(op, scale, x)
+        if isinstance(op, Convolve):
+            in_scale, in_x, targets = _convolution_places(scale, x, size)
+        else:
+            op = op if scale is inputs[0] else Contract(op.right, op.left, op.out)
+            in_scale, in_x, targets = product_places(op, scale, x)
         form = self._form(x)
         _require_room(int(form.widths()[in_x].sum()))
         if (value := known_value(scale)) is not None:
@@ -244,6 +257,25 @@ def product_places(op: Contract, a: Node, b: Node) -> Places:
     return in_a.repeat(repeats), flat(op.right), flat(op.out)
 
 
+def _convolution_places(a: Node, b: Node, size: int) -> Places:
+    """The same for the middle `size` entries of the convolution of two vectors."""
+    _require_room(a.size * b.size)
+    in_a, in_b = np.divmod(np.arange(a.size * b.size), b.size)
+    targets = in_a + in_b - (a.size + b.size - 1 - size) // 2
+    is_kept = (targets >= 0) & (targets < size)
+    return in_a[is_kept], in_b[is_kept], targets[is_kept]
+
+
+def _interpolator(x: np.ndarray, knots: np.ndarray) -> sparse.csr_array:
+    """The matrix that takes values at the knots to their broken line at x."""
+    left = (np.searchsorted(knots, x, "right") - 1).clip(0)
+    right = (left + 1).clip(max=len(knots) - 1)
+    gaps = knots[right] - knots[left]
+    shares = np.where(gaps > 0, (x - knots[left]) / gaps, 0).clip(0)
+    places = np.tile(np.arange(len(x)), 2), np.append(left, right)
+    return sparse.csr_array((np.append(1 - shares, shares), places), (len(x), len(knots)))
+
+
 def factors_of(product: Node) -> tuple[Node, Node, Places]:
     """The two sides of a square, a product or a contraction, and its `product_places`."""
     a, b = product.inputs[0], product.inputs[-1]
@@ -255,7 +287,8 @@ def factors_of(product: Node) -> tuple[Node, Node, Places]:
 def _is_linear_in_one_input(node: Node) -> bool:
     is_plain = node.op not in (SELECT, GUARD) or node.inputs[0].is_constant
     operands = [AFFINE if i == (node.op in (SELECT, GUARD)) else 0 for i in range(len(node.inputs))]
-    return is_plain and not isinstance(node.op, Cumsum) and degree_of(node, operands) == AFFINE
+    is_plain &= not isinstance(node.op, Cumsum | Convolve)
+    return is_plain and degree_of(node, operands) == AFFINE
 
 
 def _places(x: Node, shape: Sequence[int]) -> np.ndarray:
@@ -273,6 +306,6 @@ def _adder(targets: np.ndarray, sources: np.ndarray, size: int, width: int) -> s
     return sparse.csr_array((np.ones(len(places[0])), places), (size, width))
 
 
-def _require_room(terms: int) -> None:
-    if terms > MAX_TERMS:
-        raise TooCostlyError(f"its design matrix has more than {MAX_TERMS:,} entries")
+def _require_room(terms: int, room: int = MAX_TERMS) -> None:
+    if terms > room:
+        raise TooCostlyError(f"its design matrix has more than {room:,} entries")

@@ -37,8 +37,9 @@ from probgraph.ppl.density.gaussian.policy import INTEGRATE, RULES, WHITEN, Atte
 from probgraph.ppl.density.gaussian.variables import (
     Variable,
     Variables,
+    sums_to_zero,
     with_row_scales_outside,
-    without_finiteness_checks,
+    without_support_checks,
 )
 from probgraph.ppl.spec.model_spec import ModelBase, bind
 from probgraph.ppl.spec.variables import Latent, Observed, Term
@@ -120,12 +121,12 @@ class Planner:
 
     def _candidates(self) -> list[Variable]:
         """The variables whose own priors are Gaussian, largest first. It readies the analysis."""
-        unbounded = [x for x in self._coordinates if _is_unbounded(x.latent) and x.value.size]
+        unbounded = [x for x in self._coordinates if _is_unbounded(x.latent) and x.free.size]
         unbounded.sort(key=lambda x: -x.value.size)
         values = {x.latent: x.value for x in unbounded[:MAX_LATENTS] if x.latent in self._terms}
         if sum(x.size for x in values.values()) < MIN_EFFECTS or {*RULES} <= {*self._disabled}:
             return []
-        terms = [*map(without_finiteness_checks, self._terms.values())]
+        terms = [without_support_checks(x, values) for x in self._terms.values()]
         terms = with_row_scales_outside(phases.optimise(terms, self._disabled, final=False))
         self._variables = variables = Variables(values, dict(zip(self._terms, terms)))
         self._order = toposort(variables.terms.values())
@@ -271,4 +272,4 @@ class Planner:
 
 def _is_unbounded(latent: Latent) -> bool:
     support = constraints.entry_constraint(latent.distribution.support)
-    return latent.restriction is None and support is constraints.real
+    return latent.restriction is None and (support is constraints.real or sums_to_zero(latent))

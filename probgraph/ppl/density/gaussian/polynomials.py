@@ -116,7 +116,8 @@ class _Tiles:
 
     def __init__(self, places: np.ndarray, codes: np.ndarray, length: int) -> None:
         def cost(width: int) -> float:
-            count = len(np.unique(places // width * (codes.max(initial=0) + 1) + codes))
+            keys = np.sort(places // width * (codes.max(initial=0) + 1) + codes)
+            count = int(np.count_nonzero(np.diff(keys, prepend=-1)))
             return count * (costs.LOOKUP + costs.ARITHMETIC * width)
 
         self.cost, self._width = min(

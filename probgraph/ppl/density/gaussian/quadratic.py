@@ -157,9 +157,14 @@ class Quadratic:
 
 
 def _fewest_pairs(a: Form, b: Form) -> float:
-    """A lower bound on the entries of a' b: the products, over how many can share an entry."""
-    shared = min(np.bincount(x.matrix.indices).max(initial=1) for x in (a, b))
-    return float(a.widths().astype(float) @ b.widths()) / shared
+    """A lower bound on the entries of a' b. A term meets as many as its rows have on average."""
+
+    def one_way(a: Form, b: Form) -> float:
+        rows = np.bincount(a.matrix.indices)
+        met = np.bincount(a.matrix.indices, b.widths().repeat(a.widths()))
+        return float(np.sum(met / rows.clip(1)))
+
+    return one_way(a, b) if a is b else max(one_way(a, b), one_way(b, a))
 
 
 def require_affordable(a: Form, b: Form, allowance: Allowance) -> None:

@@ -2,7 +2,8 @@
 
 A running sum or a linear recurrence has a dense design matrix in its steps, and a banded precision
 in its own values, so those become the variable. A centred effect becomes its deviation from its
-mean, since otherwise a small scale would cancel the digits of that mean's precision.
+mean, since otherwise a small scale would cancel the digits of that mean's precision. Effects that
+sum to zero become their free coordinates, which are fewer.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.elementwise import GUARD, SELECT
 from probgraph.core.primitives.identity import Output
 from probgraph.core.primitives.indexing import Index
+from probgraph.distributions import constraints
+from probgraph.distributions.bijectors import Bijector, biject_to
 from probgraph.ppl.density.discrete.dependence import dependency_range
 from probgraph.ppl.density.gaussian.degrees import AFFINE, degrees_in
 from probgraph.ppl.spec.variables import Latent, Term
@@ -36,10 +39,10 @@ class Variable(NamedTuple):
 
     Attributes:
         value: The latent's own leaf.
-        leaf: The variable's leaf, of the same shape.
+        leaf: The variable's leaf, which has the shape of the latent's free coordinates.
         forward: The value, given the variables.
         inverse: The variable, given the values.
-        log_det: log |det d value / d variable|.
+        log_det: log |det d value / d variable|, with volumes measured within the support.
         is_path: Whether it is the history of a recurrence.
     """
 
@@ -51,6 +54,11 @@ class Variable(NamedTuple):
     log_det: Node
     is_path: bool = False
 
+    @property
+    def bijector(self) -> Bijector:
+        """From the latent's free coordinates to its value. It is linear, and keeps volumes."""
+        return biject_to(self.latent.distribution.support)
+
 
 class Variables:
     """The variables of some latents, and a density's terms as functions of those."""
@@ -58,6 +66,10 @@ class Variables:
     def __init__(self, values: Mapping[Latent, Node], terms: Mapping[Term, Node]) -> None:
         self.terms = dict(terms)
         self.by_latent = {x: Variable(x, v, v, v, v, pg.zeros(())) for x, v in values.items()}
+        for x in [x for x in self.by_latent.values() if sums_to_zero(x.latent)]:
+            leaf = placeholder(Type(x.bijector.inverse_shape(x.value.shape), FLOAT), x.latent.name)
+            forward, inverse = x.bijector.forward(leaf), x.bijector.inverse(x.value)
+            self._change(x, leaf, forward, inverse, pg.zeros(()), {})
         tried: set[Node] = set()
         while (path := next((x for x in self._paths() if x not in tried), None)) is not None:
             tried.add(path)
@@ -149,6 +161,10 @@ class Variables:
             self.by_latent[latent] = x._replace(forward=forward, log_det=log_det)
 
 
+def sums_to_zero(latent: Latent) -> bool:
+    return isinstance(latent.distribution.support, constraints.ZeroSum)
+
+
 def _steps_of(path: Node, history: Node) -> Node | None:
     """Each value of a path as a function of the earlier ones in `history`, with no loop."""
     if isinstance(path.op, Cumsum):
@@ -188,11 +204,13 @@ def with_row_scales_outside(terms: Sequence[Node]) -> list[Node]:
     return transform(terms, change)
 
 
-def without_finiteness_checks(term: Node) -> Node:
-    """The term without the check, in a distribution's `log_prob`, that its value is finite.
+def without_support_checks(term: Node, values: Mapping[Latent, Node]) -> Node:
+    """The term without a `log_prob`'s checks that a value is finite, or a latent sums to zero.
 
-    The density itself keeps the check. Here it would only hide that the term is a quadratic.
+    The density itself keeps them. Here they would only hide that the term is a quadratic.
     """
+    sums = [x.distribution.support.contains(v) for x, v in values.items() if sums_to_zero(x)]
+    (term,) = substitute([term], {x: pg.ones_like(x) for x in sums})
 
     def is_impossible(x: Node) -> bool:
         if x.op in (SELECT, GUARD):
