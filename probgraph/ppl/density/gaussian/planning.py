@@ -128,7 +128,9 @@ class Planner:
             return []
         terms = [without_support_checks(x, values) for x in self._terms.values()]
         terms = with_row_scales_outside(phases.optimise(terms, self._disabled, final=False))
-        self._variables = variables = Variables(values, dict(zip(self._terms, terms)))
+        self._variables = variables = Variables(
+            values, dict(zip(self._terms, terms)), self.at_probe
+        )
         self._order = toposort(variables.terms.values())
         observed = [x for x in self._terms if isinstance(x, Observed)]
         self._parameters = bind(self._model, nodes_of([x.distribution for x in observed]))

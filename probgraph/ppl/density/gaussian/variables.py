@@ -9,7 +9,7 @@ sum to zero become their free coordinates, which are fewer.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from probgraph.core.graph.types import FLOAT, Type
 from probgraph.core.primitives.elementwise import GUARD, SELECT
 from probgraph.core.primitives.identity import Output
 from probgraph.core.primitives.indexing import Index
+from probgraph.core.primitives.pointwise import Elementwise
 from probgraph.distributions import constraints
 from probgraph.distributions.bijectors import Bijector, biject_to
 from probgraph.ppl.density.discrete.dependence import dependency_range
@@ -61,10 +62,18 @@ class Variable(NamedTuple):
 
 
 class Variables:
-    """The variables of some latents, and a density's terms as functions of those."""
+    """The variables of some latents, and a density's terms as functions of those.
 
-    def __init__(self, values: Mapping[Latent, Node], terms: Mapping[Term, Node]) -> None:
-        self.terms = dict(terms)
+    `probe` gives the value of a function of the latents at some ordinary point.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[Latent, Node],
+        terms: Mapping[Term, Node],
+        probe: Callable[[Node], np.ndarray],
+    ) -> None:
+        self.terms, self._probe = dict(terms), probe
         self.by_latent = {x: Variable(x, v, v, v, v, pg.zeros(())) for x, v in values.items()}
         for x in [x for x in self.by_latent.values() if sums_to_zero(x.latent)]:
             leaf = placeholder(Type(x.bijector.inverse_shape(x.value.shape), FLOAT), x.latent.name)
@@ -107,7 +116,7 @@ class Variables:
                 continue
             leaf, slope = placeholder(Type(z.shape, FLOAT), z.name), pg.grad(pg.sum(steps), z)
             (rest,) = substitute([steps], {z: pg.zeros_like(z)})
-            if history in {*free_variables([slope])}:
+            if history in {*free_variables([slope])} or self._may_vanish(slope):
                 continue
 
             def to_z(x: Node, start: int = start, places: np.ndarray = places, z: Node = z) -> Node:
@@ -126,6 +135,16 @@ class Variables:
                 old._replace(is_path=True), leaf, forward, to_z(path), log_det, {path: new}
             )
             return
+
+    def _may_vanish(self, slope: Node) -> bool:
+        """Whether an entry may be 0 over a whole region, as between two equal times.
+
+        A path then does not determine its steps. One point settles it for a smooth function.
+        """
+        (slope,) = self.in_values([slope])
+        if any(_is_switch(x) for x in toposort([slope]) if not x.is_constant):
+            return True
+        return not (np.abs(self._probe(slope)) > 0).all()
 
     def _use_deviation(self, latent: Latent) -> None:
         old = self.by_latent[latent]
@@ -163,6 +182,13 @@ class Variables:
 
 def sums_to_zero(latent: Latent) -> bool:
     return isinstance(latent.distribution.support, constraints.ZeroSum)
+
+
+def _is_switch(node: Node) -> bool:
+    """Whether a node can be constant over a region, as a comparison or a maximum can."""
+    is_step = isinstance(node.op, Elementwise) and not any(node.op.partials)
+    is_discrete = not node.type.parts and not node.type.is_inexact
+    return is_step or is_discrete or node.op in (pg.maximum, pg.minimum)
 
 
 def _steps_of(path: Node, history: Node) -> Node | None:

@@ -11,6 +11,8 @@ from probgraph import distributions as dist
 from probgraph.core.graph.traversal import evaluate
 from probgraph.ppl.density.batched import Batch, BatchedGraph
 from probgraph.ppl.density.gaussian import planning
+from probgraph.ppl.density.gaussian.forms import Atoms
+from probgraph.ppl.density.gaussian.linearise import Lineariser
 from probgraph.ppl.density.gaussian.policy import Policy
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.density.recentring import Recentring
@@ -193,6 +195,70 @@ def test_a_branch_that_is_not_taken_may_be_nan():
     expected = stats.norm.logpdf(np.cos(t), 0, sd).sum() + stats.norm.logpdf(0.9, 1, 0.1)
     assert evaluate(density.value(), at(density, np.array([0.9])))[0] == pytest.approx(expected)
     assert_gradient(density, np.array([0.9]))
+
+
+TIMES = np.linspace(-0.5, 11.5, 12)
+STEPS = np.array([1, 0, 2, 1, 0, 0, 1, 3, 1, 0, 2, 1]) / 4
+LINEAR_MAPS = {  # each takes the module, 12 effects and their scale
+    "equal times": lambda xp, u, _: xp.cumsum(u * STEPS),
+    "a late start": lambda xp, u, tau: xp.cumsum(u * xp.maximum(TIMES + 4 - 3 * tau, 0) / 9),
+    "a gate": lambda xp, u, tau: xp.cumsum(u * (3 * tau < TIMES + 4)),
+    "a broken line": lambda xp, u, _: xp.interp(1.2 * TIMES, np.sort(np.arange(12.0) % 11), u),
+    "full": lambda xp, u, tau: xp.convolve(u, tau * STEPS[:4])[:12],
+    "same": lambda xp, u, _: xp.convolve(STEPS[:4], u, "same"),
+    "valid": lambda xp, u, _: xp.convolve(np.cos(np.arange(23)), u, "valid"),
+}
+
+
+def with_mean(mean, prior=lambda tau: dist.Normal(0, tau), likelihood=dist.Normal):
+    m = pg.Model()
+    tau = m.latent("tau", dist.LogNormal(0, 1))
+    m.observe("y", likelihood(mean(m.latent("u", prior(tau), shape=12), tau), 1), np.cos(TIMES))
+    return m
+
+
+def assert_has_marginal(model, design):
+    """Where tau is e, and the effects add tau² Z Z' to the outcome's covariance."""
+    density, covariance = Density(model, effects=Policy()), np.e**2 * design @ design.T + np.eye(12)
+    expected = stats.multivariate_normal(cov=covariance).logpdf(np.cos(TIMES)) + stats.norm.logpdf(
+        1
+    )
+    assert density.integrated
+    assert evaluate(density.value(), at(density, np.ones(1)))[0] == pytest.approx(expected)
+
+
+@pytest.mark.quick_for("equal times")
+@pytest.mark.parametrize("name", LINEAR_MAPS)
+def test_a_linear_map_is_integrated_out(name):
+    mean = LINEAR_MAPS[name]
+    design = np.transpose([mean(np, x, np.e) for x in np.eye(12)])
+    assert_has_marginal(with_mean(lambda u, tau: mean(pg, u, tau)), design)
+
+
+@pytest.mark.slow
+def test_effects_that_sum_to_zero_are_integrated_out_or_whitened():
+    parts = (lambda u, _: u * STEPS), (lambda tau: dist.ZeroSumNormal(tau, 12))
+    assert_has_marginal(with_mean(*parts), STEPS[:, None] * (np.eye(12) - 1 / 12))
+    assert_is_a_change_of_variables(with_mean(*parts, dist.Laplace))
+
+
+@pytest.mark.slow
+def test_an_unknown_design_is_multiplied_and_not_expanded():
+    m, x = pg.Model(), np.linspace(0, 10, 60)
+    covariance = pg.exp(-abs(x[:, None] - x) / m.latent("length", dist.LogNormal(0, 1)))
+    curve = pg.linalg.cholesky(covariance) @ m.latent("z", dist.Normal(), shape=60)
+    m.observe("y", dist.Normal(curve, 1), np.sin(x))
+    (block,) = Density(m, effects=Policy()).integrated
+    assert block._parts.assembly.size < 60**2
+
+
+@pytest.mark.slow
+def test_a_whitening_leaves_out_a_mean_but_not_a_basis():
+    u, rows = pg.tensor("u", 70), np.arange(4900) % 70
+    basis = np.random.default_rng(0).normal(size=(70, 70))
+    linearise = Lineariser({u: 0}, Atoms(), approximate=True)
+    assert (linearise((u - u.mean())[rows]).widths() == 1).all()
+    assert (linearise((basis @ u)[rows]).widths() == 70).all()
 
 
 def stored_entries(shape, size):
