@@ -132,6 +132,9 @@ class Checked(PortableOp):
     def compute(self, xp: Any, node: Node, *args: Any) -> Any:
         return args[0]
 
+    def shard_axis(self, node: Node, position: int, axis: int) -> int | Collective:
+        return axis
+
 
 @dataclass(frozen=True)
 class Nonzero(Op):

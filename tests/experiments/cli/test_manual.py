@@ -69,7 +69,8 @@ def files(tmp_path):
 
 @pytest.mark.slow(optimised=False)
 @pytest.mark.long_for(
-    "name:walk", "admissions.csv", "model=renewal", "growth", "task=backtest", "table.csv"
+    *("name:walk", "admissions.csv", "model=renewal", "growth", "task=backtest", "table.csv"),
+    *("task.models=[sir,seir]", "--multirun model=sir,seir"),  # each has a fuller twin that runs
 )
 @pytest.mark.usefixtures("files", "shared_executables")
 @pytest.mark.parametrize("line", sorted(FOUND - ON_A_CLUSTER), ids=str)

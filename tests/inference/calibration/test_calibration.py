@@ -198,6 +198,7 @@ def hierarchical():
 
 
 @pytest.mark.slow
+@pytest.mark.long_for("hierarchical")
 @pytest.mark.parametrize("build", [regression, logistic, hierarchical])
 def test_nuts_is_calibrated_on_data_from_numpy(build):
     m, simulate = build()

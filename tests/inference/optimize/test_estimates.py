@@ -105,7 +105,9 @@ def test_a_search_without_gradients_finds_a_kink():
     [
         (separated, {}, "no .*finite mode.*'beta'"),
         (funnel, {}, "without bound"),
-        (lambda: one(dist.Gamma(0.5, 1)), {}, "no finite mode.*'x'"),
+        pytest.param(
+            lambda: one(dist.Gamma(0.5, 1)), {}, "no finite mode.*'x'", marks=pytest.mark.long
+        ),
         (lambda: one(dist.Gamma(0.5, 1)), {"gradient": False}, "no finite mode.*'x'"),
         (lambda: one(dist.Flat(), lambda x: -(pg.sum(x) ** 2), shape=2), {}, "no single.*'x'"),
         (lambda: regression()[0], {"max_steps": 2}, "did not converge in 2"),

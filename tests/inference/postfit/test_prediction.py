@@ -212,3 +212,13 @@ def test_a_request_beyond_memory_is_refused_before_it_is_compiled():
     m.latent("wide", dist.Normal(m.latent("mu", dist.Normal())), shape=10**6)
     with pytest.raises(MemoryError, match=r"100,000,000 draws .* 'wide'.* var_names"):
         pg.sample_prior(m, 10**8)
+
+
+def test_draws_in_several_batches_each_get_their_own_latent_and_noise(monkeypatch):
+    monkeypatch.setattr("probgraph.inference.results.posteriors._BATCH_ENTRIES", 300)
+    m = pg.Model()
+    m.observe("y", dist.Normal(m.latent("mu", dist.Normal(0, 100)), 1), 0.0)
+    mu = 100 * NOISE[..., 0]
+    noise = predict(m, posterior(mu=mu))[0]["y"] - mu
+    assert_follows(noise)
+    assert len(np.unique(noise.round(9))) == noise.size

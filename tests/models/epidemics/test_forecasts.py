@@ -175,7 +175,7 @@ def test_groups_keep_their_labels_in_scenarios_charts_and_predictions():
     np.testing.assert_allclose(new["posterior_predictive"]["beta"][0], beta)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::probgraph.SamplingWarning")
 @pytest.mark.skipif("EPIDEMICS" not in os.environ, reason="EPIDEMICS does not name the data")
 def test_kikwit_converges_and_its_replicates_look_like_the_data():

@@ -281,7 +281,7 @@ def test_seir_gives_no_warning_and_matches_a_long_numpyro_run():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_seir_is_calibrated():
     counts = models.Counts([*[0] * 9, None, *[0] * 10], reporting=0.5)
     priors = {"r0": dist.LogNormal(1, 0.3), "initial_infectious": dist.LogNormal(1.5, 0.5)}

@@ -51,7 +51,8 @@ MIN_EFFECTS, MAX_LATENTS, MAX_BLOCKS = 4, 64, 4
 PROBE = 0.125  # near the origin, which may itself be singular
 MAX_ERROR = 0.01  # that rounding may make in a log density
 MAX_CLOSED_FORM_ERROR, CLOSED_FORM_STEP = 1e-7, 1e5  # and the cost of a step from which it pays
-QUICK_STEP, MAX_QUICK_SCALES = 5e4, 16
+QUICK_STEP, FEW_SCALES = 5e4, 16
+MIN_BINARY_ROWS = 4  # for each independent effect
 # What a block may add to a leapfrog step: so many times its cost, and so many nanoseconds more.
 INTEGRATION_GAIN, WHITENING_GAIN, FREE_COST = 130, 6, 6e4
 
@@ -258,18 +259,28 @@ class Planner:
         priors = [x for x in exact if not isinstance(x, Observed)]
         if WHITEN in self._disabled or scaled < MIN_EFFECTS or len(priors) == len(terms):
             return
-        if mixes_nonlinearly(terms.values(), degrees):
-            raise TooCostlyError("it is mixed after a nonlinear function, or in a loop or a solver")
-        is_quick = step < QUICK_STEP and not self._blocks
-        if is_quick and count_unknowns(self._scales(members)) > MAX_QUICK_SCALES:
-            raise TooCostlyError("whitening for so many scales would take longer than the fit")
-        yield Attempt(priors, [x for x in terms if x not in priors], cheap, max_steps)
         plain = [x for x in priors if not links_entries(terms[x], degrees)]
         others = [x for x in terms if x not in plain]
+        if mixes_nonlinearly(terms.values(), degrees):
+            raise TooCostlyError("it is mixed after a nonlinear function, or in a loop or a solver")
+        if count_unknowns(self._scales(members)) <= FEW_SCALES:
+            if _are_sparsely_binary(others, members):
+                raise TooCostlyError("so few binary outcomes for each effect say little of it")
+        elif step < QUICK_STEP and not self._blocks:
+            raise TooCostlyError("whitening for so many scales would take longer than the fit")
+        yield Attempt(priors, [x for x in terms if x not in priors], cheap, max_steps)
         if smooth := [x for x in priors if x not in plain]:
             yield Attempt(plain, others, cheap, max_steps, diagonal=smooth)
         if len(members) == 1:
             yield Attempt(plain, others, cheap, max_steps, diagonal=others)
+
+
+def _are_sparsely_binary(terms: Sequence[Term], members: Sequence[Variable]) -> bool:
+    """Whether independent effects have only a few binary outcomes each, which say little."""
+    outcomes = [x for x in terms if isinstance(x, Observed)]
+    is_binary = all(x.distribution.support is constraints.boolean for x in outcomes)
+    rows, size = sum(x.value.size for x in outcomes), sum(x.leaf.size for x in members)
+    return len(outcomes) == len(terms) and is_binary and rows < MIN_BINARY_ROWS * size
 
 
 def _is_unbounded(latent: Latent) -> bool:

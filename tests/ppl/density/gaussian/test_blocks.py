@@ -24,6 +24,7 @@ from tests.ppl.density.gaussian.designs import KINDS, Design
 def at_any_cost(monkeypatch):
     monkeypatch.setattr(planning, "FREE_COST", 1e9)
     monkeypatch.setattr(planning, "QUICK_STEP", 0)
+    monkeypatch.setattr(planning, "MIN_BINARY_ROWS", 0)
 
 
 def seeds(quick, ci, every):
@@ -184,6 +185,14 @@ def test_explain_says_what_was_done_and_why_not():
     assert "since it is mixed after a nonlinear function" in network.explain()
     known = hierarchy(lambda loc, _: dist.Normal(loc, 2))
     assert "Left as written: latent 'u', since its scale is known" in known.explain()
+
+
+@pytest.mark.parametrize(("rows", "line"), [(2, "since so few binary"), (5, "Whitened")])
+def test_a_few_binary_rows_in_each_group_are_left_alone(rows, line):
+    m = pg.Model()
+    u = m.latent("u", dist.Normal(0, m.latent("tau", dist.HalfNormal(5))), shape=20)
+    m.observe("y", dist.Bernoulli(logits=u), np.arange(20 * rows).reshape(rows, 20) % 3 == 0)
+    assert line in m.explain()
 
 
 def test_a_branch_that_is_not_taken_may_be_nan():
