@@ -19,7 +19,8 @@ from probgraph import distributions as dist
 COLUMNS, ROWS_PER_GROUP, REFITS = 10, 5, 200
 CASES = [
     *((name, 10**power) for name in ("logistic", "gaussian") for power in (4, 5, 6)),
-    *((name, 10**power) for name in ("nested", "nested_counts") for power in (3, 4, 5)),
+    *(("nested", 10**power) for power in (3, 4, 5)),
+    *(("nested_counts", 10**power) for power in (3, 4)),
 ]
 
 

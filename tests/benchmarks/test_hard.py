@@ -202,12 +202,12 @@ def test_the_report_favours_peers_that_are_wrong_or_stopped():
     ]
     text = report(runs)
     assert "commit | 10 times in geometric mean (2 of 3); worst 1.0 (lsat) |" in text
-    assert "peer | > 20 times in geometric mean (2 of 3); worst > 4.0 (insteval) |" in text
+    assert "peer | > 7.4 times in geometric mean (3 of 3); worst 1.0 (pilots) |" in text
     assert "at the defaults | 1 of 3," in text
     assert "| 12.0 s and 1.50 GB, for an ESS of 900 |" in text
     assert "| lsat | 1.0 | 100 | stan-diagonal† | 20 |" in text
     assert "- probgraph on lsat, seed 1: 3 divergences" in text
-    assert ratios(runs)["Over the best peer"] == {"insteval": 4, "lsat": 100}
+    assert ratios(runs)["Over the best peer"] == {"insteval": 4, "lsat": 100, "pilots": 1}
 
 
 def test_a_stopped_run_is_repeated_only_under_a_longer_limit():

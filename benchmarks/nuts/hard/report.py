@@ -1,6 +1,7 @@
 """Markdown tables of the runs on the hard posteriors.
 
-Our rate is the median over our right runs. Any other sampler's counts even if its fit is wrong.
+Our rate is the median over our right runs. If none is right, it can be a loss but not a lead. Any
+other sampler's counts even if its fit is wrong.
 """
 
 from __future__ import annotations
@@ -68,11 +69,13 @@ def leads(runs: Sequence[Run], rivals: Sequence[str]) -> dict[str, Lead]:
     """Over the fastest rival that finished or, if none did, over the highest bound."""
     found = {}
     for posterior in _posteriors(runs):
-        right = [run for run in _select(runs, posterior, OURS) if not run["faults"]]
+        own = [run for run in _select(runs, posterior, OURS) if "bulk_per_second" in run]
+        right = [run for run in own if not run["faults"]]
         theirs = [rate for name in rivals if (rate := _rate(_select(runs, posterior, name)))]
-        if right and theirs:
-            ours = median(run["bulk_per_second"] for run in right)
+        if own and theirs:
             best = max([rate for rate in theirs if not rate.is_bound] or theirs)
+            ours = median(run["bulk_per_second"] for run in right or own)
+            ours = ours if right else min(ours, best.value)
             found[posterior] = Lead(ours / best.value, best, ours / max(theirs).value)
     return found
 
