@@ -146,8 +146,8 @@ class Lineariser:
         if isinstance(op, Contract | Convolve):
             return self._contract(op, inputs, node.size)
         if isinstance(op, Interp):
-            x, knots = (cast(np.ndarray, known_value(y)) for y in inputs[:2])
-            return self._form(inputs[2]).mix(_interpolator(x.ravel(), knots))
+            points, knots = (cast(np.ndarray, known_value(y)) for y in inputs[:2])
+            return self._form(inputs[2]).mix(_interpolator(points.ravel(), knots))
         if isinstance(op, LinearSolve):
             matrix, right = inputs
             inverse = op(matrix, pg.broadcast_to(pg.eye(matrix.shape[-1]), matrix.shape))
