@@ -147,7 +147,8 @@ def predictors(model: Model, x: Observed) -> dict[str, np.ndarray]:
     rows = [d for d in variables_of(model, Data) if x.shape and d.shape == x.shape[:1]]
     if isinstance(x.distribution, CensoredLikelihood):  # its flags and limits follow the values
         own = [node for node in x.distribution.parameters.values() if isinstance(node, Node)]
-        rows = [d for d in rows if d.node not in set(free_variables(own))]
+        censoring = set(free_variables(own))
+        rows = [d for d in rows if d.node not in censoring]
     return {d.name: d.value for d in rows[:MAX_PREDICTORS] if d.value.min() < d.value.max()}
 
 

@@ -88,10 +88,15 @@ def coordinates_of(latent: Latent, model: ModelBase) -> Coordinates:
 
 def flatten(leaves: Sequence[Node], name: str) -> tuple[Node, dict[Node, Node]]:
     """A vector that holds all the leaves, and each of them as a part of it."""
+    vector = placeholder(Type((sum(leaf.size for leaf in leaves),), FLOAT), name)
+    return vector, unflatten(vector, leaves)
+
+
+def unflatten(vector: Node, leaves: Sequence[Node]) -> dict[Node, Node]:
+    """For each leaf, its part of a vector that holds them all in order."""
     ends = [0, *itertools.accumulate(leaf.size for leaf in leaves)]
-    vector = placeholder(Type((ends[-1],), FLOAT), name)
     spans = itertools.starmap(slice, itertools.pairwise(ends))
-    return vector, {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
+    return {leaf: pg.reshape(vector[span], leaf.shape) for leaf, span in zip(leaves, spans)}
 
 
 def _bijector(support: Constraint, restriction: Constraint | None) -> Bijector:

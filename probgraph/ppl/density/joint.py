@@ -136,8 +136,8 @@ class Density:
         other.terms, other._log_dets = for_float32(self.terms), for_float32(self._log_dets)
         values = for_float32(self._values)
         other._values = dict(zip(with_single_thresholds(list(values)), values.values()))
-        # Out of log space, the forward algorithm counts on the range of float64.
         other._rewritten = None
+        # Out of log space, the forward algorithm counts on the range of float64.
         other.disabled, other.fired = self.disabled | {scale_forward_recursion.name}, Counter()
         return other
 

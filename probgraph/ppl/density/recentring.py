@@ -144,8 +144,10 @@ class Recentring:
                     positions[:, self._centred], weights[:count], new[:count], location, log_scale
                 )
                 stretch[:, self._centred] = np.exp((new - weights)[:count] * log_scale)
-            for each in self._changed(weights, new):
-                draws = self._latents(positions, weights)
+            if not (changed := self._changed(weights, new)):
+                return moved, stretch
+            draws = self._latents(positions, weights)
+            for each in changed:
                 _, old_widths, _ = self._whitened(each, draws, weights[each.weights])
                 moved[:, each.entries], widths, _ = self._whitened(each, draws, new[each.weights])
                 stretch[:, each.entries] = np.exp(old_widths - widths)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,12 +10,11 @@ from probgraph.core.graph.leaves import constant
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import evaluate, substitute
 from probgraph.ppl import checks
+from probgraph.ppl.density.batched import Values
 from probgraph.ppl.density.coordinates import Coordinates
 from probgraph.ppl.density.joint import Density
 from probgraph.ppl.spec.model_spec import bind
 from probgraph.ppl.spec.variables import Latent, Observed, Term
-
-Values = Mapping[Node, np.ndarray]
 
 PLAIN_ATTEMPTS = 10
 

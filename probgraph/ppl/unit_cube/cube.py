@@ -99,7 +99,7 @@ class CubeLikelihood(Density):
         """The blocks to integrate out, whose priors then join the terms of the likelihood."""
         latents = [x for x in self._priors if x.node.type.is_inexact]
         priors = dict(zip(latents, bind(self.model, [x.log_prob for x in latents])))
-        # The planner tries a block at the origin, and looks in a frame for what a prior reads.
+        # The planner tries a block near 0, and looks in a frame for what a prior reads.
         blocks = [
             x._replace(
                 forward=substitute([x.forward], {x.free: x.free + 0.5})[0], frame=[x.log_det]

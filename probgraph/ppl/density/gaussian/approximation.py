@@ -21,6 +21,7 @@ from probgraph.core.graph.leaves import placeholder
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.ppl.density.batched import Batch, BatchedGraph
+from probgraph.ppl.density.coordinates import unflatten
 from probgraph.ppl.density.gaussian.costs import Allowance
 from probgraph.ppl.density.gaussian.forms import OFFSET, Atoms, Form
 from probgraph.ppl.density.gaussian.polynomials import Polynomial
@@ -66,8 +67,7 @@ class Approximation:
             functools.reduce(pg.add, map(pg.sum, terms)), slots, disconnected_inputs="ignore"
         )
         self._eta = pg.tensor("eta", form.matrix.shape[0])
-        parts = pg.split(self._eta, np.cumsum([x.size for x in slots[:-1]]).tolist())
-        scores = substitute(scores, {x: part.reshape(x.shape) for x, part in zip(slots, parts)})
+        scores = substitute(scores, unflatten(self._eta, slots))
         u = pg.concatenate([x, pg.ones(1)])[form.columns] * atoms.graph(form.monomials)
         eta, score = (pg.concatenate([*map(pg.ravel, x)]) for x in (self._predictors, scores))
         eta, u, score = variables.in_values([eta, u, score])

@@ -21,6 +21,7 @@ from probgraph import core as pg
 from probgraph.core.graph.node import Node
 from probgraph.core.graph.traversal import substitute
 from probgraph.ppl.density.batched import Batch
+from probgraph.ppl.density.coordinates import unflatten
 from probgraph.ppl.density.gaussian.approximation import Approximation
 from probgraph.ppl.density.gaussian.factors import Entries, Storage, factorise
 from probgraph.ppl.density.gaussian.forms import Atoms
@@ -73,8 +74,7 @@ class GaussianBlock:
 
     def _values(self, x: Node) -> dict[Node, Node]:
         """The latents' values at x, and the deviations that a small scale would otherwise lose."""
-        parts = pg.split(x, np.cumsum([m.leaf.size for m in self.members[:-1]]).tolist())
-        own = {m.leaf: part.reshape(m.leaf.shape) for m, part in zip(self.members, parts)}
+        own = unflatten(x, [m.leaf for m in self.members])
         graphs = {m.value: m.forward for m in self.members}
         graphs |= {m.inverse: m.leaf for m in self.members if m.leaf is not m.value}
         return dict(zip(graphs, self._variables.in_values(substitute([*graphs.values()], own))))

@@ -139,7 +139,7 @@ def _front(graph: sparse.csr_array, progress: np.ndarray, allowance: Allowance) 
         rows = np.split(graph.indices, graph.indptr[1:-1])
         neighbours = [[v, *x.tolist()] for v, x in enumerate(rows)]
         as_written = np.lexsort([progress, degrees > HUB * np.median(degrees)]).tolist()
-        for order in as_written, *(_greedy_order(neighbours, tie) for tie in (0, -1)):
+        for order in as_written, *(_greedy_order(neighbours, x) for x in (False, True)):
             limit = min(allowance.left, cost(best.members.shape[1]))
             widest = next((w for w in range(size - 1) if cost(w + 1) >= limit), size - 1)
             best = _assign_slots(order, neighbours, widest) or best
@@ -150,11 +150,11 @@ def _front(graph: sparse.csr_array, progress: np.ndarray, allowance: Allowance) 
     return best._replace(members=np.pad(best.members, [(0, 0), (0, spare)]))
 
 
-def _greedy_order(neighbours: list[list[int]], tie_break: int) -> Iterator[int]:
+def _greedy_order(neighbours: list[list[int]], prefers_latest: bool) -> Iterator[int]:
     """Always take the column that brings the fewest new ones into the front (Levy 1971).
 
-    A tie goes to the first column if `tie_break` is 0, which suits a band. With -1 it goes to the
-    one that changed last, which suits a tree.
+    A tie goes to the first column, which suits a band. With `prefers_latest` it goes to the one
+    that changed last, which suits a tree.
     """
     growth, clock = [*map(len, neighbours)], itertools.count(1)
     queue = sorted((count, v, v) for v, count in enumerate(growth))
@@ -169,7 +169,7 @@ def _greedy_order(neighbours: list[list[int]], tie_break: int) -> Iterator[int]:
             entered.add(v)
             for u in neighbours[v]:
                 growth[u] -= 1
-                heapq.heappush(queue, (growth[u], tie_break * next(clock) or u, u))
+                heapq.heappush(queue, (growth[u], -next(clock) if prefers_latest else u, u))
 
 
 def _assign_slots(order: Iterable[int], neighbours: list[list[int]], widest: int) -> Front | None:
